@@ -1,0 +1,27 @@
+"""Train speech recognisers end to end, decode them, and score them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from asrkit.errors import UserError
+
+if TYPE_CHECKING:
+    from asrkit.infer.recognizer import Recognizer, load
+    from asrkit.kernels.ctc import ctc_loss
+    from asrkit.search.ctc_decoder import CtcDecoder
+
+__all__ = ["CtcDecoder", "Recognizer", "UserError", "ctc_loss", "load"]
+
+# Imported on first use, so that commands which need no torch start at once.
+_HOMES = {
+    "CtcDecoder": "asrkit.search.ctc_decoder",
+    "Recognizer": "asrkit.infer.recognizer",
+    "ctc_loss": "asrkit.kernels.ctc",
+    "load": "asrkit.infer.recognizer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'asrkit' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

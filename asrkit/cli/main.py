@@ -1,0 +1,56 @@
+"""The `asrkit` command. It imports only the command that was asked for."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+
+from asrkit.errors import UserError
+
+# Each has a module of its name here, with add_arguments(parser) and run(args).
+COMMANDS = {
+    "train": "train a recogniser, then score it",
+    "prepare": "turn a corpus into a manifest, and report its health",
+    "evaluate": "decode a corpus with a model, and report CER and WER",
+    "transcribe": "print what is said in audio files",
+    "score": "compare hypotheses with references",
+    "lm": "train a language model, or measure its perplexity",
+    "tune": "find the best search weights on a dev set",
+}
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Send progress to standard error, and end on a user's mistake with one message and exit 2."""
+    log = logging.getLogger("asrkit")
+    log.handlers = [logging.StreamHandler(sys.stderr)]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (UserError, OSError) as error:
+        print(f"asrkit: error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    top = argparse.ArgumentParser(prog="asrkit", description="Train, run and score speech recognisers.")
+    commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in COMMANDS.items()}
+    name = top.parse_args(argv[:1]).command
+    with plain_errors():
+        command = import_module(f"asrkit.cli.{name}")
+        parser = parsers[name]
+        command.add_arguments(parser)
+        # Overrides may stand on both sides of a flag; argparse cannot combine that with subcommands.
+        parse = parser.parse_args if getattr(command, "HAS_SUBCOMMANDS", False) else parser.parse_intermixed_args
+        command.run(parse(argv[1:]))

@@ -1,0 +1,1 @@
+"""Corpora, audio and batches."""

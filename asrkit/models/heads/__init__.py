@@ -1,0 +1,1 @@
+"""Heads: a loss to train on, and what a search needs."""

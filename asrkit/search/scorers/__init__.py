@@ -1,0 +1,1 @@
+"""What the label-by-label search adds up."""

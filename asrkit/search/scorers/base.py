@@ -1,0 +1,28 @@
+"""The interface of everything that scores a label sequence as it grows."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+
+class Scorer(Protocol):
+    """Keeps a state for each of N hypotheses, and scores what may follow, in natural logs.
+
+    Rows come in groups of `beam`, a group an utterance. Tokens are the model's output columns. The
+    blank's column is never a label: the end of the sentence is scored by `final`.
+    """
+
+    def start(self, batch: int, beam: int) -> None:
+        """Begin with N = batch * beam empty hypotheses."""
+
+    def score(self, candidates: Tensor) -> Tensor:
+        """What appending each candidate adds to its row's score. [N, C] int64 -> [N, C] float32."""
+
+    def final(self) -> Tensor:
+        """What ending here adds to each row's score. -> [N] float32."""
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> None:
+        """New row i is old row parents[i] followed by tokens[i]. Both are [N'] int64.
+
+        N' is less than N when finished utterances leave the batch, in whole groups.
+        """
