@@ -45,12 +45,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     top = argparse.ArgumentParser(prog="asrkit", description="Train, run and score speech recognisers.")
     commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in COMMANDS.items()}
+    parsers = {
+        name: commands.add_parser(name, help=text, description=text) for name, text in COMMANDS.items()
+    }
     name = top.parse_args(argv[:1]).command
     with plain_errors():
         command = import_module(f"asrkit.cli.{name}")
         parser = parsers[name]
         command.add_arguments(parser)
         # Overrides may stand on both sides of a flag; argparse cannot combine that with subcommands.
-        parse = parser.parse_args if getattr(command, "HAS_SUBCOMMANDS", False) else parser.parse_intermixed_args
+        parse = (
+            parser.parse_args if getattr(command, "HAS_SUBCOMMANDS", False) else parser.parse_intermixed_args
+        )
         command.run(parse(argv[1:]))

@@ -1,0 +1,63 @@
+"""LSTM or GRU layers on a Deep Speech 2 style convolution front."""
+
+import torch
+from torch import Tensor, nn
+
+from asrkit.errors import unknown
+from asrkit.models.encoders.subsampling import Subsampling
+from asrkit.models.layers import Dropout
+
+CELLS = {"lstm": nn.LSTM, "gru": nn.GRU}
+
+
+class RecurrentBlock(nn.Module):
+    """A residual layer. Its two directions are separate modules, so that it needs no packed sequences."""
+
+    def __init__(self, dim: int, cell: str, bidirectional: bool, dropout: float) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(dim)
+        self.ahead = CELLS[cell](dim, dim, batch_first=True)
+        self.back = CELLS[cell](dim, dim, batch_first=True) if bidirectional else None
+        self.out = nn.Linear(2 * dim if bidirectional else dim, dim)
+        self.drop = Dropout(dropout)
+
+    def forward(self, x: Tensor, mirror: Tensor) -> Tensor:
+        """x is [B, T, D]; gathering by `mirror` reverses each utterance and leaves its padding last."""
+        normed = self.norm(x)
+        y = self.ahead(normed)[0]
+        if self.back is not None:
+            y = torch.cat([y, self.back(normed.gather(1, mirror))[0].gather(1, mirror)], 2)
+        return x + self.drop(self.out(y))
+
+
+class Recurrent(nn.Module):
+    def __init__(
+        self,
+        input_dim: int,
+        dim: int = 256,
+        layers: int = 4,
+        cell: str = "lstm",
+        bidirectional: bool = True,
+        channels: int = 32,
+        stride: int = 4,
+        dropout: float = 0.1,
+    ) -> None:
+        super().__init__()
+        if cell not in CELLS:
+            raise unknown("cell", cell, CELLS)
+        self.output_dim, self.stride = dim, stride
+        self.front = Subsampling(input_dim, dim, channels, stride, (5, 11))
+        self.blocks = nn.ModuleList(RecurrentBlock(dim, cell, bidirectional, dropout) for _ in range(layers))
+        self.norm = nn.LayerNorm(dim)
+
+    def output_lengths(self, lengths: Tensor) -> Tensor:
+        return lengths // self.stride
+
+    def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, T, F], [B] -> [B, T // stride, dim], [B]."""
+        x, lengths = self.front(x), self.output_lengths(lengths)
+        frames = torch.arange(x.shape[1], device=x.device)
+        mirror = torch.where(frames < lengths[:, None], lengths[:, None] - 1 - frames, frames)
+        for block in self.blocks:
+            x = block(x, mirror[..., None].expand_as(x))
+        return self.norm(x), lengths

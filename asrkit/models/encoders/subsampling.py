@@ -1,0 +1,39 @@
+"""The convolutions at the start of every encoder."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asrkit.errors import UserError
+from asrkit.models.layers import Cache, with_history
+
+
+class Subsampling(nn.Module):
+    """Two 2-D convolutions that keep one frame in `stride`.
+
+    All padding in time is on the left, so no output depends on what follows its own `stride` frames:
+    neither a batch's padding nor the end of a chunk can change it.
+    """
+
+    def __init__(self, input_dim: int, dim: int, channels: int, stride: int, kernel: tuple[int, int]) -> None:
+        super().__init__()
+        if stride not in (2, 4):
+            raise UserError(f"the encoder's stride must be 2 or 4, not {stride}")
+        self.stride = stride
+        self.context = 3 * kernel[0] - 2 - stride
+        self.first = nn.Conv2d(1, channels, kernel, 2)
+        self.second = nn.Conv2d(channels, channels, kernel, (stride // 2, 2))
+        bands = ((input_dim - kernel[1]) // 2 + 1 - kernel[1]) // 2 + 1
+        if bands < 1:
+            raise UserError(f"{input_dim} features are too few for this encoder's convolutions")
+        self.out = nn.Linear(channels * bands, dim)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
+        """[B, T, F] -> [B, T // stride, dim], and at least one frame."""
+        if cache is None:
+            x = F.pad(x, (0, 0, self.context, max(0, self.stride - x.shape[1])))
+        else:
+            x = with_history(x, cache, "features", 1)
+        x = self.first(x[..., None].permute(0, 3, 1, 2)).relu_()
+        return self.out(self.second(x).relu_().permute(0, 2, 3, 1).flatten(2))

@@ -1,0 +1,87 @@
+"""Layers that encoders and decoders share."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asrkit.errors import UserError
+
+# What a layer remembers between the chunks of a stream. Offline there is none.
+Cache = dict[str, Tensor]
+Rotation = tuple[Tensor, Tensor]
+
+
+def valid_frames(lengths: Tensor, frames: int) -> Tensor:
+    """True where a frame is not padding. [B] -> [B, frames]."""
+    return torch.arange(frames, device=lengths.device) < lengths[:, None]
+
+
+def with_history(x: Tensor, cache: Cache, name: str, dim: int) -> Tensor:
+    """Put the cached frames before x, and keep as many of the newest for the next chunk."""
+    joined = torch.cat([cache[name].to(x.dtype), x], dim)
+    cache[name] = joined.narrow(dim, x.shape[dim], cache[name].shape[dim])
+    return joined
+
+
+def head_size(dim: int, heads: int) -> int:
+    if heads < 1 or dim < 1 or dim % (2 * heads):
+        raise UserError(f"dim={dim} must be a multiple of twice heads={heads}")
+    return dim // heads
+
+
+def rotation(positions: Tensor, size: int) -> Rotation:
+    """Rotary cosines and signed sines. [T] -> 2 x [T, size]."""
+    rates = 10000.0 ** -(torch.arange(0, size, 2, device=positions.device) / size)
+    angles = positions[..., None] * rates
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def rotate(x: Tensor, by: Rotation) -> Tensor:
+    """x is [..., size], and `by` broadcasts against it."""
+    cos, sin = by
+    return torch.addcmul(x * cos.to(x.dtype), x.roll(x.shape[-1] // 2, -1), sin.to(x.dtype))
+
+
+class Dropout(nn.Dropout):
+    """Dropout that draws a byte, not a float, for each value: on a CPU the draws are most of the cost."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or self.p == 0 or x.device.type != "cpu":
+            return super().forward(x)
+        dropped = min(max(round(self.p * 256), 1), 255)
+        draws = torch.empty((x.numel() + 7) // 8, dtype=torch.int64).random_(-(2**63), None)
+        levels = draws.view(torch.uint8)[: x.numel()].view(x.shape).to(x.dtype)
+        return x * levels.sub_(dropped - 1).clamp_(0, 1).mul_(256 / (256 - dropped))
+
+
+class FeedForward(nn.Sequential):
+    def __init__(self, dim: int, hidden: int) -> None:
+        super().__init__(nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.SiLU(), nn.Linear(hidden, dim))
+
+
+class SelfAttention(nn.Module):
+    """Pre-norm attention with rotary positions."""
+
+    def __init__(self, dim: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.size = heads, head_size(dim, heads)
+        self.norm = nn.LayerNorm(dim)
+        self.qkv = nn.Linear(dim, 3 * dim)
+        self.out = nn.Linear(dim, dim)
+
+    def project(self, x: Tensor, by: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+        """Rotated queries and keys, and values. [B, T, D] -> 3 x [B, H, T, size]."""
+        qkv = self.qkv(self.norm(x)).unflatten(-1, (3 * self.heads, self.size)).transpose(1, 2)
+        qk, values = qkv.split([2 * self.heads, self.heads], 1)
+        queries, keys = rotate(qk, by).chunk(2, 1)
+        return queries, keys, values
+
+    def forward(self, x: Tensor, by: Rotation, mask: Tensor, cache: Cache | None = None) -> Tensor:
+        """x is [B, T, D]. `mask` broadcasts to [B, H, T, history + T] and is True where a key counts."""
+        queries, keys, values = self.project(x, by)
+        if cache is not None:
+            keys, values = with_history(keys, cache, "keys", 2), with_history(values, cache, "values", 2)
+        return self.out(
+            F.scaled_dot_product_attention(queries, keys, values, mask).transpose(1, 2).flatten(2)
+        )

@@ -1,0 +1,86 @@
+"""The one model: a front end, an encoder, and named heads with weights."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from asrkit.data.augment import mask_features
+from asrkit.errors import UserError, unknown
+from asrkit.models.encoders.conformer import Conformer, Transformer
+from asrkit.models.encoders.recurrent import Recurrent
+from asrkit.models.frontend import LogMel
+from asrkit.models.heads.attention import AttentionHead
+from asrkit.models.heads.ctc import CtcHead
+
+# A model folder can name only these, so that loading one runs no foreign code.
+FRONTENDS = {"log_mel": LogMel}
+ENCODERS = {"conformer": Conformer, "transformer": Transformer, "recurrent": Recurrent}
+HEADS = {"ctc": CtcHead, "attention": AttentionHead}
+
+Builder = Callable[..., Any]
+
+
+def _build(kind: str, table: Mapping[str, Builder], options: Mapping[str, Any], *sizes: int) -> Any:
+    options = dict(options)
+    name = options.pop("type")
+    if name not in table:
+        raise unknown(kind, name, table)
+    try:
+        inspect.signature(table[name]).bind(*sizes, **options)
+    except TypeError as error:
+        raise UserError(f"the {kind} '{name}' {error}") from None
+    return table[name](*sizes, **options)
+
+
+class Model(nn.Module):
+    """Built from a plain `config`:
+
+    {"frontend": {"type": ...}, "encoder": {"type": ...}, "heads": {"ctc": {"weight": 0.3}, ...}}
+
+    A user's own encoder is passed as `encoder`; the config's type is then only its name.
+    """
+
+    def __init__(self, config: Mapping[str, Any], vocab_size: int, encoder: Builder | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.frontend = _build("front end", FRONTENDS, config["frontend"])
+        encoders: Mapping[str, Builder] = {config["encoder"]["type"]: encoder} if encoder else ENCODERS
+        self.encoder = _build("encoder", encoders, config["encoder"], self.frontend.output_dim)
+        for needed in ("output_dim", "stride", "output_lengths"):
+            if not hasattr(self.encoder, needed):
+                raise UserError(f"the encoder '{config['encoder']['type']}' has no `{needed}`")
+        self.heads = nn.ModuleDict()
+        self.weights: dict[str, float] = {}
+        for name, head in config["heads"].items():
+            options = {**head, "type": name}
+            if weight := options.pop("weight"):
+                self.heads[name] = _build("head", HEADS, options, self.encoder.output_dim, vocab_size)
+                self.weights[name] = weight
+
+    @property
+    def sample_rate(self) -> int:
+        return self.frontend.sample_rate
+
+    @property
+    def frame_seconds(self) -> float:
+        return self.frontend.hop * self.encoder.stride / self.sample_rate
+
+    def output_lengths(self, samples: Tensor) -> Tensor:
+        return self.encoder.output_lengths(self.frontend.output_lengths(samples))
+
+    def encode(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, samples], [B] -> [B, T, D], [B]."""
+        return self.encoder(*self.frontend(audio, lengths))
+
+    def forward(self, batch: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each head's summed loss and count, on a training batch."""
+        features, lengths = self.frontend(batch["audio"], batch["lengths"])
+        features = mask_features(features, lengths, batch["time_masks"], batch["band_masks"])
+        encoded, lengths = self.encoder(features, lengths)
+        heads: Any = self.heads
+        return {
+            name: head.loss(encoded, lengths, batch["targets"], batch["target_lengths"])
+            for name, head in heads.items()
+        }

@@ -1,0 +1,64 @@
+"""The settings of a search, as `search.NAME=...` gives them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from asrkit.errors import UserError, unknown
+
+# The heads that each search needs.
+SEARCHES = {
+    "greedy": ("ctc",),
+    "beam": ("ctc",),
+    "attention": ("attention",),
+    "rescore": ("ctc", "attention"),
+    "joint": ("ctc", "attention"),
+}
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    name: str = "greedy"
+    beam: int = 10
+    nbest: int = 1
+    ctc_weight: float = 0.5
+    lm: str | None = None
+    lm_unit: str = "auto"
+    alpha: float = 0.5
+    beta: float = 1.0
+    neural_lm: str | None = None
+    neural_weight: float = 0.3
+    hotwords: Sequence[str] = ()
+    hotword_weight: float | None = None
+    language: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.name not in SEARCHES:
+            raise unknown("search", self.name, SEARCHES)
+        for name, low, high in [("beam", 1, 100_000), ("nbest", 1, 100_000)]:
+            self._check_number(name, (int,), "a whole number", low, high)
+        for name, low, high in [
+            ("ctc_weight", 0, 1),
+            ("alpha", 0, 100),
+            ("beta", -100, 100),
+            ("neural_weight", 0, 100),
+        ]:
+            self._check_number(name, (int, float), "a number", low, high)
+        if self.hotword_weight is not None:
+            self._check_number("hotword_weight", (int, float), "a number", 0, 100)
+
+    def _check_number(self, name: str, types: tuple[type, ...], kind: str, low: int, high: int) -> None:
+        value = getattr(self, name)
+        if isinstance(value, bool) or not isinstance(value, types) or not low <= value <= high:  # type: ignore[arg-type,operator]
+            raise UserError(f"search.{name} must be {kind} from {low} to {high}, not {value!r}")
+
+    def updated(self, changes: Mapping[str, Any]) -> "SearchOptions":
+        known = [field.name for field in fields(self)]
+        for name in changes:
+            if name not in known:
+                raise unknown("search option", name, known)
+        return replace(self, **changes)
+
+
+def fitting_searches(heads: Sequence[str]) -> list[str]:
+    return [name for name, needed in SEARCHES.items() if all(head in heads for head in needed)]
