@@ -1,0 +1,163 @@
+"""One spelling for text that sounds the same, for training and scoring alike.
+
+The work is done on many lines joined into one string. Every pattern starts with a literal character,
+which `re` finds far faster than a class, and runs only if that character occurs.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+
+from asrkit.errors import unknown
+from asrkit.text.scripts import HAN
+
+CASES = ("lower", "upper", "keep")
+PUNCTUATION = ("remove", "keep")
+
+_CHUNK_LINES = 500  # Small enough to stay in the processor's cache between passes.
+_ASCII = bytes(range(128))
+
+# Forms of a character that differ only in looks. Full NFKC would also turn 10² into 102, and split Thai ำ.
+_SHAPES = tuple(
+    f"<{name}>" for name in "wide narrow small vertical font initial medial final isolated".split()
+)
+_RADICALS_AND_LIGATURES = re.compile("[\u2f00-\u2fd5\ufb00-\ufb17]")
+_VARIATION_SELECTOR = re.compile("[\ufe00-\ufe0f\U000e0100-\U000e01ef]")
+_JOINERS = "\u200c\u200d\u180e"
+_JOINING = "\u0600-\u0dff\u1000-\u109f\u1780-\u18af"  # Arabic to Sinhala, Myanmar, Khmer and Mongolian.
+_SPOKEN = "%‰٪&@#§°℃℉№"
+
+_TAG = r"[^\W\d][\w/:'-]*(?: [\w/:'-]+){0,2}"
+_TAGS = {"<": rf"</?{_TAG}>", "[": rf"\[/?{_TAG}\]", "{": rf"\{{{_TAG}\}}", "+": r"\+\+\w+\+\+"}
+_NOT_IN_WORD = r"[\x00-/:-@\[-`{-\x7f]"
+# The places where a mark is only punctuation. Elsewhere it is part of a number or of a word.
+_LOOSE_MARKS = {
+    ".": r"\.(?:(?!\d)|(?<=[^\d\s(\[\"$€£+-]\.))",
+    ",": r",(?:(?!\d)|(?<!\d,))",
+    ":": r":(?:(?!\d)|(?<!\d:))",
+    "/": r"/(?:(?!\d)|(?<!\d/))",
+    "-": rf"-(?:(?![$€£]?\.?\d)|(?<=[^\d\s(\[\"={HAN}]-))",
+}
+_STRAY_JOINERS = {
+    "\u200c": f"\u200c(?:(?<![{_JOINING}]\u200c)|(?![{_JOINING}]))",
+    "\u200d": f"\u200d(?<![{_JOINING}]\u200d)",
+}
+# An apostrophe that ends a word is spelling (dogs', mornin'), unless a quotation has opened on its line.
+_QUOTATION = re.compile(rf"'(?<={_NOT_IN_WORD}')(?!{_NOT_IN_WORD}).*")
+_LEADING_APOSTROPHE = re.compile(rf"'(?<={_NOT_IN_WORD}')")
+_TRAILING_APOSTROPHE = re.compile(rf"'(?={_NOT_IN_WORD}|$)")
+_MODIFIER_APOSTROPHE = {"ʼ": r"ʼ(?<=\wʼ)(?=\w)"}  # At a word's edge it is a letter, as in Navajo.
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    """Sets case and punctuation, and always tidies spaces, invisible characters and Unicode forms."""
+
+    case: str = "lower"
+    punctuation: str = "remove"
+
+    def __post_init__(self) -> None:
+        if self.case not in CASES:
+            raise unknown("case", self.case, CASES)
+        if self.punctuation not in PUNCTUATION:
+            raise unknown("punctuation setting", self.punctuation, PUNCTUATION)
+
+    @classmethod
+    def for_corpus(cls, sample_texts: Iterable[str]) -> "Normalizer":
+        """A corpus in capitals stays so, to suit the language models made for it. Others become lower case."""
+        cased = [text for text in cls(case="keep").many(sample_texts) if text.lower() != text.upper()]
+        return cls(case="upper" if sum(map(str.isupper, cased)) > 0.95 * len(cased) else "lower")
+
+    def describe(self) -> str:
+        case = "case kept" if self.case == "keep" else f"{self.case} case"
+        return (
+            f"{case}, punctuation and tags {'kept' if self.punctuation == 'keep' else 'removed'}, Unicode NFC"
+        )
+
+    def __call__(self, text: str) -> str:
+        return self.many([text])[0]
+
+    def many(self, texts: Iterable[str]) -> list[str]:
+        results: list[str] = []
+        remaining = iter(texts)
+        while chunk := list(islice(remaining, _CHUNK_LINES)):
+            lines = self._lines(chunk)
+            if len(lines) != len(chunk):
+                lines = self._lines([text.replace("\n", " ") for text in chunk])
+            results += lines
+        return results
+
+    def _lines(self, texts: list[str]) -> list[str]:
+        remove = self.punctuation == "remove"
+        text = "\n".join(["", *texts, ""])  # Every line has a line end on both sides.
+        if not text.isascii():
+            text = _fold_unicode(text, remove)
+        if self.case != "keep":
+            text = text.lower() if self.case == "lower" else text.upper()
+            # Lower-case İ is an i with a second dot, which no one types.
+            text = text.replace("i\u0307", "i") if self.case == "lower" else text
+        text = unicodedata.normalize("NFC", text)
+        if remove:
+            text = _replace(_replace(text, _TAGS, " "), _LOOSE_MARKS, " ")
+        text = text.encode().translate(_ascii_table(remove)).decode()
+        if remove:
+            text = _QUOTATION.sub(lambda quotation: _TRAILING_APOSTROPHE.sub(" ", quotation[0]), text)
+            text = _LEADING_APOSTROPHE.sub(" ", text)
+        return [line.strip() for line in _single_spaces(text).split("\n")[1:-1]]
+
+
+def _single_spaces(text: str) -> str:
+    while len(shorter := text.replace("  ", " ")) < len(text):
+        text = shorter
+    return text
+
+
+def _replace(text: str, patterns: dict[str, str], replacement: str) -> str:
+    for first, pattern in patterns.items():
+        if first in text:
+            text = re.sub(pattern, replacement, text)
+    return text
+
+
+def _fold_unicode(text: str, remove: bool) -> str:
+    present = text.encode(errors="surrogatepass").translate(None, _ASCII).decode(errors="surrogatepass")
+    for char in set(present):
+        if (folded := _fold(char, remove)) != char:
+            text = text.replace(char, folded)
+    text = _replace(text, _STRAY_JOINERS, "")
+    return _replace(text, _MODIFIER_APOSTROPHE, "'") if remove else text
+
+
+@cache
+def _fold(char: str, remove: bool) -> str:
+    """What a character beyond ASCII becomes."""
+    category = unicodedata.category(char)
+    if char.isascii() or char in _JOINERS:
+        return char
+    if category in ("Cf", "Cs") or _VARIATION_SELECTOR.match(char):
+        return ""
+    if category[0] == "Z" or category == "Cc" or char == "▁":
+        return " "
+    if char in "’‘" or (remove and char == "´"):
+        return "'"
+    if remove and char == "，":  # It parts two numbers, where an ASCII comma may group the digits of one.
+        return " "
+    if unicodedata.decomposition(char).startswith(_SHAPES) or _RADICALS_AND_LIGATURES.match(char):
+        return "".join(_fold(part, remove) for part in unicodedata.normalize("NFKC", char))
+    if not remove or char in _SPOKEN:
+        return char
+    if char in "‐‑‒–−":
+        return "-"
+    if char in "٫٬":  # The Arabic decimal and thousands separators.
+        return "." if char == "٫" else ","
+    return " " if category[0] == "P" or category in ("So", "Sk") else char
+
+
+@cache
+def _ascii_table(remove: bool) -> bytes:
+    """Turns control characters into spaces, and with them the marks that are never part of a word."""
+    blanks = bytes([*range(10), *range(11, 32), 127]) + (b'!"()*;<>?[\\]^_`{|}~' if remove else b"")
+    return bytes.maketrans(blanks, b" " * len(blanks))
