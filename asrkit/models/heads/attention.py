@@ -1,0 +1,164 @@
+"""The attention head: a Transformer decoder that spells the text one label at a time."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from asrkit.errors import UserError
+from asrkit.lm.neural import NeuralLm, teacher_forcing
+from asrkit.models.layers import (
+    Dropout,
+    FeedForward,
+    Rotation,
+    SelfAttention,
+    head_size,
+    rotation,
+    valid_frames,
+)
+
+# One block's view of the encoder's output: keys and values [B, H, T, size], and a mask [B, 1, 1, T].
+Memory = tuple[Tensor, Tensor, Tensor]
+
+
+def sinusoids(positions: Tensor, dim: int) -> Tensor:
+    """Absolute positions. [T] -> [T, dim]."""
+    cos, sin = rotation(positions, dim)
+    return torch.cat([cos[..., : dim // 2], sin[..., dim // 2 :]], -1)
+
+
+class CrossAttention(nn.Module):
+    """Pre-norm attention to the encoder. An utterance's hypotheses all read one copy of its memory."""
+
+    def __init__(self, dim: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.size = heads, head_size(dim, heads)
+        self.norm = nn.LayerNorm(dim)
+        self.query = nn.Linear(dim, dim)
+        self.kv = nn.Linear(dim, 2 * dim)
+        self.out = nn.Linear(dim, dim)
+
+    def remember(self, encoded: Tensor, mask: Tensor) -> Memory:
+        keys, values = self.kv(encoded).unflatten(-1, (2 * self.heads, self.size)).transpose(1, 2).chunk(2, 1)
+        return keys, values, mask
+
+    def forward(self, x: Tensor, memory: Memory, weights: list[Tensor] | None = None) -> Tensor:
+        """x is [B * hypotheses, U, D]. The attention [B, H, hypotheses * U, T] is appended to `weights`."""
+        keys, values, mask = memory
+        queries = self.query(self.norm(x)).view(len(keys), -1, self.heads, self.size).transpose(1, 2)
+        if weights is not None:
+            match = (queries @ keys.mT).float() * self.size**-0.5
+            weights.append(match.masked_fill(~mask, -torch.inf).softmax(-1))
+        heard = F.scaled_dot_product_attention(queries, keys, values, mask)
+        return self.out(heard.transpose(1, 2).reshape(x.shape))
+
+
+class DecoderBlock(nn.Module):
+    def __init__(self, dim: int, heads: int, ff: int, dropout: float) -> None:
+        super().__init__()
+        self.attention = SelfAttention(dim, heads)
+        self.cross = CrossAttention(dim, heads)
+        self.feed = FeedForward(dim, ff)
+        self.drop = Dropout(dropout)
+
+    def forward(
+        self, x: Tensor, by: Rotation, mask: Tensor, memory: Memory, weights: list[Tensor] | None = None
+    ) -> Tensor:
+        x = x + self.drop(self.attention(x, by, mask))
+        x = x + self.drop(self.cross(x, memory, weights))
+        return x + self.drop(self.feed(x))
+
+
+class FusionGate(nn.Module):
+    """Deep fusion: the decoder learns how much of the LM's state to let in, feature by feature."""
+
+    def __init__(self, dim: int, lm_dim: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(lm_dim)
+        self.gate = nn.Linear(dim + lm_dim, lm_dim)
+        self.out = nn.Linear(lm_dim, dim, bias=False)
+        # A decoder that was trained alone starts from what it knew.
+        nn.init.zeros_(self.out.weight)
+
+    def forward(self, x: Tensor, lm_state: Tensor) -> Tensor:
+        lm_state = self.norm(lm_state.to(x.dtype))
+        return x + self.out(self.gate(torch.cat([x, lm_state], -1)).sigmoid() * lm_state)
+
+
+class AttentionHead(nn.Module):
+    """Column 0, CTC's blank, starts and ends every sentence. `fusion_lm` is a NeuralLm's config."""
+
+    # Parameters with a row for each token, which fine-tuning matches by token.
+    token_rows: tuple[str, ...] = ("embedding.weight", "output.weight", "output.bias")
+
+    def __init__(
+        self,
+        input_dim: int,
+        vocab_size: int,
+        layers: int = 6,
+        heads: int = 4,
+        ff: int = 1024,
+        dropout: float = 0.1,
+        smoothing: float = 0.1,
+        fusion_lm: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        if layers < 1 or ff < 1 or not 0 <= smoothing < 1:
+            raise UserError("the attention head needs layers and ff of at least 1, and smoothing below 1")
+        self.dim, self.head_size, self.smoothing = input_dim, head_size(input_dim, heads), smoothing
+        self.embedding = nn.Embedding(vocab_size, input_dim)
+        self.blocks = nn.ModuleList(DecoderBlock(input_dim, heads, ff, dropout) for _ in range(layers))
+        self.drop = Dropout(dropout)
+        self.norm = nn.LayerNorm(input_dim)
+        self.output = nn.Linear(input_dim, vocab_size)
+        self.lm: NeuralLm | None = None
+        if fusion_lm is not None:
+            self.lm = NeuralLm(**{**fusion_lm, "vocab_size": vocab_size}).requires_grad_(False).eval()
+            self.fusion = FusionGate(input_dim, self.lm.dim)
+            self.token_rows += tuple(f"lm.{name}" for name in self.token_rows)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.lm is not None:
+            self.lm.eval()
+        return self
+
+    def remember(self, encoded: Tensor, lengths: Tensor) -> list[Memory]:
+        """Each block's memory of [B, T, D]."""
+        frames = encoded.shape[1]
+        # The encoders know only distances between frames. To move along them, the decoder needs their places.
+        encoded = encoded + sinusoids(torch.arange(frames, device=encoded.device), self.dim).to(encoded.dtype)
+        # An empty utterance keeps one key, so that its softmax stays finite.
+        mask = valid_frames(lengths.clamp(min=1), frames)[:, None, None]
+        blocks: Any = self.blocks
+        return [block.cross.remember(encoded, mask) for block in blocks]
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Rotation]:
+        """The first block's input. [N, U], [U] -> [N, U, D]."""
+        x = self.embedding(tokens)
+        return self.drop(x + sinusoids(positions, self.dim).to(x.dtype)), rotation(positions, self.head_size)
+
+    def predict(self, x: Tensor, lm_state: Tensor | None) -> Tensor:
+        """From the last block's output to logits."""
+        x = self.norm(x)
+        return self.output(x if lm_state is None else self.fusion(x, lm_state))
+
+    def forward(self, inputs: Tensor, memories: list[Memory], weights: list[Tensor] | None = None) -> Tensor:
+        """Logits for what follows each input. [B * hypotheses, U] -> [B * hypotheses, U, V]."""
+        positions = torch.arange(inputs.shape[1], device=inputs.device)
+        x, by = self.embed(inputs, positions)
+        earlier = positions <= positions[:, None]
+        for block, memory in zip(self.blocks, memories, strict=True):
+            x = block(x, by, earlier, memory, weights)
+        return self.predict(x, None if self.lm is None else self.lm.states(inputs))
+
+    def loss(
+        self, encoded: Tensor, lengths: Tensor, targets: Tensor, target_lengths: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The batch's summed loss, and the number of labels in it, sentence ends included."""
+        inputs, labels = teacher_forcing(targets.long(), target_lengths)
+        logits = self(inputs, self.remember(encoded, lengths)).flatten(0, 1).float()
+        loss = F.cross_entropy(logits, labels.flatten(), reduction="sum", label_smoothing=self.smoothing)
+        return loss, (target_lengths + 1).sum()
