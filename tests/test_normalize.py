@@ -1,0 +1,79 @@
+from dataclasses import asdict
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from asrkit.errors import UserError
+from asrkit.text.normalize import CASES, PUNCTUATION, Normalizer
+
+normalizers = st.builds(Normalizer, st.sampled_from(CASES), st.sampled_from(PUNCTUATION))
+TRICKY = "aaBé55 \n\t'’ʼ.,:/-–+$<>[]_\"(İß中，．５\u0301\u200b\u200c\u200d\u00a0مक्"
+texts = st.text(TRICKY, max_size=12) | st.text(max_size=12)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("  Hello,\tWorld!\r\n", "hello world"),
+        ("Don’t touch O'Brien's; donʼt", "don't touch o'brien's don't"),
+        ("He said ‘go home’, 'now'.", "he said go home now"),
+        ("the dogs' bowl this mornin'", "the dogs' bowl this mornin'"),
+        ("well-known and/or this—that...end", "well known and or this that end"),
+        ("Pay $1,000.50, or 5%.", "pay $1,000.50 or 5%"),
+        ("−5 or -.5, 3–4, 1/2 at 10:30; COVID-19", "-5 or -.5 3-4 1/2 at 10:30 covid 19"),
+        ("10² and 1½", "10² and 1½"),
+        ("温度-5度，2019，2020。", "温度-5度 2019 2020"),
+        ("ＡＢＣ　１２．５ ﬁne ｶﾞ", "abc 12.5 fine ガ"),
+        ("a\u00a0b\u202fc so\u00adft\u200b \ufeffx\u200dy", "a b c soft xy"),
+        ("<unk> a [noise] b[door slams] {breath} ++UM++ <s>c</s>", "a b c"),
+        ("Cafe\u0301 İstanbul", "café istanbul"),
+        ("a▁b|c", "a b c"),
+        ("?!", ""),
+    ],
+)
+def test_default_normalisation(text, expected):
+    assert Normalizer()(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text", ["मैं हिन्दी बोलता हूँ", "น้ำที่นี่", "می\u200cخواهم", "ශ්\u200dරී", "مَرْحَبًا", "tiếng việt"]
+)
+def test_combining_marks_and_needed_joiners_are_kept(text):
+    assert Normalizer()(f"«{text}»।") == text
+
+
+def test_keeping_everything_leaves_phones_alone():
+    phones = "AH0 h# ax-h r\\` t_h @: { tʰ kʼ aː ˈe <sil>"
+    assert Normalizer("keep", "keep")(phones) == phones
+
+
+@settings(max_examples=1500)
+@given(normalizers, texts)
+def test_normalising_twice_changes_nothing(normalizer, text):
+    once = normalizer(text)
+    assert normalizer(once) == once == " ".join(once.split())
+
+
+@settings(max_examples=200)
+@given(normalizers, st.lists(texts, max_size=5))
+def test_lines_do_not_affect_their_neighbours(normalizer, lines):
+    assert normalizer.many(lines) == [normalizer(line) for line in lines]
+
+
+def test_many_keeps_order_across_chunks():
+    assert Normalizer().many(f"Line {n}." for n in range(1234)) == [f"line {n}" for n in range(1234)]
+
+
+def test_case_follows_the_corpus():
+    assert Normalizer.for_corpus(["GO HOME <unk>", "YES", "1 2"]).case == "upper"
+    assert Normalizer.for_corpus(["Go home", "YES"]).case == "lower"
+    assert Normalizer.for_corpus(["你好"]).case == "lower"
+
+
+def test_settings_are_stored_described_and_checked():
+    normalizer = Normalizer("upper", "keep")
+    assert Normalizer(**asdict(normalizer))("a, b") == "A, B"
+    assert "upper case, punctuation and tags kept" in normalizer.describe()
+    with pytest.raises(UserError, match="Did you mean 'lower'"):
+        Normalizer("lowr")
