@@ -1,0 +1,170 @@
+"""A list of utterances, held in Arrow buffers so that forked loader workers share them."""
+
+import hashlib
+import json
+import os
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from asrkit.files import replacing
+
+BLOCK_ROWS = 32_768
+
+
+class Utterance(NamedTuple):
+    id: str
+    audio: str
+    text: str
+    duration: float = 0.0  # Seconds; 0 if unknown.
+    offset: float | None = None  # Where a segment starts; None for a file read from its beginning.
+    channel: int | None = None  # From 0; None mixes all channels.
+    speaker: str | None = None
+    language: str | None = None
+    origin: str = ""  # "file:line", for messages.
+
+
+TYPES = dict.fromkeys(Utterance._fields, pa.string()) | {
+    "duration": pa.float64(),
+    "offset": pa.float64(),
+    "channel": pa.int16(),
+}
+
+
+class Block:
+    """Some thousand rows, stored small: no empty column, and each repeated folder or name once.
+
+    A value is its column's prefix, if there is one, followed by what the column holds.
+    """
+
+    def __init__(self, columns: dict[str, pa.Array], prefixes: dict[str, str] | None = None) -> None:
+        self.columns = {name: array for name, array in columns.items() if array.null_count < len(array)}
+        self.prefixes = dict(prefixes or {})
+        for name in {"speaker", "language"} & set(self.columns):
+            self.columns[name] = columns[name].dictionary_encode()
+        shared = os.path.commonprefix(list(pc.min_max(columns["audio"]).as_py().values()))
+        folder = shared[: shared.rfind("/") + 1]
+        self.columns["audio"] = pc.binary_replace_slice(columns["audio"], 0, len(folder.encode()), "")
+        self.prefixes["audio"] = self.prefixes.get("audio", "") + folder
+
+    @classmethod
+    def of(cls, utterances: Iterable[Utterance]) -> "Block":
+        columns = zip(TYPES.items(), zip(*utterances, strict=True), strict=True)
+        return cls({name: pa.array(values, kind) for (name, kind), values in columns})
+
+    def __len__(self) -> int:
+        return len(self.columns["id"])
+
+    def __getitem__(self, row: int) -> Utterance:
+        values = {name: array[row].as_py() for name, array in self.columns.items()}
+        return Utterance(**values | {name: f"{start}{values[name]}" for name, start in self.prefixes.items()})
+
+    def take(self, name: str, rows: np.ndarray, prefixed: bool) -> pa.Array:
+        if name not in self.columns:
+            return pa.nulls(len(rows), TYPES[name])
+        array = self.columns[name]
+        whole = len(rows) == len(array) and (np.diff(rows) == 1).all()
+        array = (array if whole else array.take(rows)).cast(TYPES[name])
+        if prefixed and name in self.prefixes:
+            return pc.binary_replace_slice(array, 0, 0, self.prefixes[name])
+        return array
+
+
+class Corpus:
+    """An immutable view of rows in blocks. Selecting and joining copy row numbers only."""
+
+    def __init__(self, blocks: Iterable[Block], rows: np.ndarray | None = None) -> None:
+        self._blocks = list(blocks)
+        self._starts = list(accumulate(map(len, self._blocks), initial=0))
+        self._rows = np.arange(self._starts[-1], dtype=np.int32) if rows is None else rows
+        self._durations: np.ndarray | None = None
+
+    @classmethod
+    def from_utterances(cls, utterances: Iterable[Utterance]) -> "Corpus":
+        stream = (u._replace(audio=os.fspath(u.audio)) for u in utterances)
+        return cls(map(Block.of, iter(lambda: list(islice(stream, BLOCK_ROWS)), [])))
+
+    @classmethod
+    def concat(cls, corpora: Sequence["Corpus"]) -> "Corpus":
+        shifts = accumulate((corpus._starts[-1] for corpus in corpora), initial=0)
+        rows = [corpus._rows + shift for corpus, shift in zip(corpora, shifts, strict=False)]
+        blocks = [block for corpus in corpora for block in corpus._blocks]
+        return cls(blocks, np.concatenate(rows) if rows else None)
+
+    def select(self, indices: Sequence[int] | np.ndarray) -> "Corpus":
+        """The utterances at these positions, in this order, or those where a mask is true."""
+        return Corpus(self._blocks, self._rows[np.asarray(indices)] if len(indices) else self._rows[:0])
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Utterance:
+        row = int(self._rows[index])
+        block = bisect_right(self._starts, row) - 1
+        return self._blocks[block][row - self._starts[block]]
+
+    def __iter__(self) -> Iterator[Utterance]:
+        for chunks in zip(*map(self.chunks, TYPES), strict=True):
+            yield from map(Utterance, *(chunk.to_pylist() for chunk in chunks))
+
+    @property
+    def durations(self) -> np.ndarray:
+        """Seconds, float64 [utterances], read-only."""
+        if self._durations is None:
+            self._durations = self.column("duration").to_numpy()
+            self._durations.flags.writeable = False
+        return self._durations
+
+    def chunks(self, name: str, prefixed: bool = True) -> Iterator[pa.Array]:
+        """One field in order, a piece at a time, so that a pass over it needs little memory."""
+        for start in range(0, len(self), BLOCK_ROWS):
+            rows = self._rows[start : start + BLOCK_ROWS]
+            order = np.argsort(rows, kind="stable")
+            groups = np.split(rows[order], np.searchsorted(rows[order], self._starts[1:-1]))
+            pieces = [
+                block.take(name, group - first, prefixed)
+                for block, first, group in zip(self._blocks, self._starts, groups, strict=False)
+                if len(group)
+            ]
+            chunk = pieces[0] if len(pieces) == 1 else pa.concat_arrays(pieces)
+            yield chunk if (np.diff(rows) >= 0).all() else chunk.take(np.argsort(order))
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        """One field of every utterance; null where it is unknown."""
+        return pa.chunked_array(list(self.chunks(name)), TYPES[name])
+
+    def text_chunks(self) -> Iterator[list[str]]:
+        return (chunk.to_pylist() for chunk in self.chunks("text"))
+
+    def fingerprint(self) -> str:
+        """A hash of the rows and their order. Moving a manifest with its audio leaves it the same."""
+        digest = hashlib.sha256()
+        for name in Utterance._fields[:-1]:
+            for chunk in self.chunks(name, prefixed=False):
+                if chunk.null_count == len(chunk):
+                    digest.update(name.encode())
+                elif chunk.type == pa.string():
+                    _, offsets, data = (chunk.fill_null("") if chunk.null_count else chunk).buffers()
+                    ends = np.frombuffer(offsets, np.int32, len(chunk) + 1)
+                    digest.update(ends.data)
+                    digest.update(memoryview(data)[: ends[-1]])
+                else:
+                    digest.update(chunk.fill_null(-1).to_numpy().data)
+        return digest.hexdigest()[:16]
+
+    def write(self, path: str | Path) -> None:
+        """Save a JSONL manifest. Audio below its folder gets a relative path, so the two can move."""
+        folder = os.path.join(os.path.realpath(Path(path).parent), "")  # noqa: PTH118
+        encode = json.JSONEncoder(ensure_ascii=False).encode
+        with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="\n") as file:
+            for utterance in self:
+                line: dict[str, Any] = {k: v for k, v in utterance._asdict().items() if v is not None}
+                line["audio"] = os.path.abspath(utterance.audio).removeprefix(folder)  # noqa: PTH100
+                del line["origin"]
+                file.write(encode(line) + "\n")

@@ -1,0 +1,249 @@
+"""The one place where importers' rows become utterances: field names, values, paths, durations and ids."""
+
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from asrkit.data.audio import SLACK, AudioError, AudioInfo, probe
+from asrkit.data.corpus import BLOCK_ROWS, Block, Corpus, Utterance
+from asrkit.errors import UserError
+from asrkit.files import read_lines
+
+Row = tuple[str, dict[str, Any]]  # "file:line", and values under the names in FIELDS.
+
+# What other tools and people call each field, best first. Case, spaces and punctuation do not count.
+FIELDS = {
+    "id": "id key utt_id utterance_id utt segment_id audio_id clip_id",
+    "audio": "audio audio_filepath audio_path audio_file audio_filename wav wav_path wav_file wav_filename path"
+    " file_path file_name file clip recording 音频 文件名",
+    "text": "text txt transcript transcription sentence wrd words normalized_text raw_transcription"
+    " utterance label 文本",
+    "duration": "duration duration_s duration_sec duration_seconds",
+    "offset": "offset begin_time start_time start begin start_s start_sec start_seconds",
+    "end": "end_time end stop end_s end_sec end_seconds stop_time",
+    "channel": "channel",
+    "speaker": "speaker speaker_id spk spk_id client_id speaker_name 说话人",
+    "language": "language lang locale",
+}
+MAX_SECONDS = 1e7
+MAX_CHANNEL = 1023
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+@lru_cache(256)
+def match_fields(names: tuple[str, ...]) -> dict[str, list[str]]:
+    """For each field that has any, the names among these that stand for it, best first."""
+    found = {
+        key: [name for alias in aliases.split() for name in names if plain_name(name) == plain_name(alias)]
+        for key, aliases in FIELDS.items()
+    }
+    return {key: matches for key, matches in found.items() if matches}
+
+
+def rename(record: dict[str, Any]) -> dict[str, Any]:
+    return {key: record[names[0]] for key, names in match_fields(tuple(record)).items()}
+
+
+def seconds(value: Any, name: str) -> float | None:
+    """A time from a number, "1.5", "1,5" or "0:01:30.5"; None from an empty cell."""
+    text = "" if value is None else str(value).strip()
+    if not text:
+        return None
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        raise UserError(f"{name} '{text}' is ambiguous: write seconds with a decimal point and no comma")
+    with suppress(ValueError):
+        parts = [float(part) for part in text.replace(",", ".").split(":")]
+        total = sum(part * 60**power for power, part in enumerate(reversed(parts)))
+        if len(parts) <= 3 and (0 <= total < MAX_SECONDS or (name == "end" and total == -1)):
+            return total
+    raise UserError(f"{name} must be a number of seconds, at least 0, but is '{text}'")
+
+
+def _string(row: dict[str, Any], name: str) -> str | None:
+    value = row.get(name)
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise UserError(f"{name} must be a string, but is {str(value)[:60]}")
+    if re.search("[\0\ud800-\udfff]", str(value)):
+        raise UserError(f"{name} is not valid text: {str(value)[:60]!r}")
+    return str(value).strip()
+
+
+@dataclass(frozen=True)
+class Paths:
+    """How one list's audio paths are found: those that start with `old` lose it and start from `base`."""
+
+    base: str
+    old: str = ""
+
+    @classmethod
+    def find(cls, folder: Path, sample: Iterable[str]) -> "Paths":
+        """The first rule that finds the most of the sample. One rule serves a whole list, so that a
+        missing file is never replaced by a namesake elsewhere."""
+        paths = list(dict.fromkeys(path.replace("\\", "/") for path in sample))
+        folder = folder.resolve()
+        rules = [cls(f"{base}/".replace("//", "/")) for base in (folder, *folder.parents[:3], Path.cwd())]
+        own = rules[0]
+        if not any(os.path.isfile(rule(path)) for rule in rules for path in paths):  # noqa: PTH113
+            # The list was written elsewhere, and has since been moved with its audio.
+            starts = (path[: cut.end()] for path in paths[:3] for cut in re.finditer("/", path))
+            rules += [cls(own.base, old) for old in dict.fromkeys(starts)]
+        return max(rules, key=lambda rule: sum(os.path.isfile(rule(path)) for path in paths))  # noqa: PTH113
+
+    def __call__(self, path: str) -> str:
+        path = path.replace("\\", "/").removeprefix(self.old)
+        return path if path.startswith("/") else self.base + path
+
+
+@dataclass
+class Reader:
+    """The settings and the findings of one import."""
+
+    encoding: str = "utf-8"
+    extract_to: Path | None = None
+    phones: bool = False
+    notes: list[str] = field(default_factory=list)  # Whatever was left out or changed, and why.
+    files: set[Path] = field(default_factory=set)  # The lists and transcripts that were read.
+    probe: Callable[[str], AudioInfo] = field(default_factory=lambda: lru_cache(4096)(probe))
+
+    def read_lines(self, path: Path) -> Iterator[str]:
+        self.files.add(path)
+        return read_lines(path, self.encoding)
+
+    def lines(self, path: Path) -> Iterator[tuple[str, str]]:
+        """("file:line", the stripped line) for each line that is not blank."""
+        for number, line in enumerate(self.read_lines(path), 1):
+            if stripped := line.strip().lstrip("\ufeff"):  # Joined files keep their byte-order marks.
+                yield f"{path}:{number}", stripped
+
+    def table(self, path: Path) -> dict[str, tuple[str, str]]:
+        """The lines "key value" of a file, as key -> (origin, value)."""
+        table: dict[str, tuple[str, str]] = {}
+        for origin, line in self.lines(path):
+            key, *value = line.split(maxsplit=1)
+            if key in table:
+                raise UserError(f"{origin}: '{key}' is already listed at {table[key][0]}")
+            table[key] = origin, "".join(value)
+        return table
+
+    def paths(self, folder: Path, sample: Iterable[Any]) -> Paths:
+        paths = Paths.find(folder, (path.strip() for path in sample if isinstance(path, str)))
+        if paths.old:
+            self.notes.append(f"{folder}: nothing is found under '{paths.old}', so this folder stands for it")
+        return paths
+
+    def blocks(self, rows: Iterable[Row], folder: Path | None = None) -> Iterator[Block]:
+        """Relative audio paths are sought from `folder`; without one, the importer has found them itself."""
+        rows, paths = iter(rows), None if folder else Paths(f"{Path.cwd()}/")
+        while some := list(islice(rows, BLOCK_ROWS)):
+            paths = paths or self.paths(folder or Path(), (row.get("audio") for _, row in spread(some)))
+            yield self.block(some, paths)
+
+    def block(self, rows: Iterable[Row], paths: Paths) -> Block:
+        utterances = []
+        for origin, row in rows:
+            try:
+                utterances.append(self._utterance(origin, row, paths))
+            except UserError as error:
+                raise UserError(f"{origin}: {error}") from None
+        return Block.of(utterances)
+
+    def _utterance(self, origin: str, row: dict[str, Any], paths: Paths) -> Utterance:
+        audio, text = _string(row, "audio"), _string(row, "text")
+        if not audio or text is None:
+            name = "text" if audio else "audio"
+            known = ", ".join(FIELDS[name].split()[1:6])
+            raise UserError(f"no {name} is given (the field may also be called {known})")
+        if audio.endswith("|") or re.match(r"\w+://", audio):
+            raise UserError(f"audio must be a file, not a command or an address: {audio}")
+        audio = paths(audio)
+        channel = _string(row, "channel")
+        if channel and not (channel.isdecimal() and int(channel) <= MAX_CHANNEL):
+            raise UserError(f"channel must be a whole number from 0, but is '{channel}'")
+        offset, duration = self._span(audio, row)
+        return Utterance(
+            _string(row, "id") or default_id(audio, offset),
+            audio,
+            text,
+            duration,
+            offset,
+            int(channel) if channel else None,
+            _string(row, "speaker") or None,
+            _string(row, "language") or None,
+            origin,
+        )
+
+    def _span(self, audio: str, row: dict[str, Any]) -> tuple[float | None, float]:
+        """(offset, duration). The audio is opened only if the row has no duration."""
+        offset, end, duration = (seconds(row.get(name), name) for name in ("offset", "end", "duration"))
+        start = offset or 0.0
+        if end is not None and end != -1:
+            if end <= start:
+                raise UserError(f"the segment ends at {end:g} s, which is not after its start at {start:g} s")
+            if duration and abs(end - start - duration) > SLACK:
+                raise UserError(f"start {start:g}, end {end:g} and duration {duration:g} s disagree")
+            offset = start
+        if duration:
+            return offset, duration
+        duration = math.inf if end in (None, -1) else (end or 0.0) - start
+        with suppress(AudioError):  # It stays in the corpus, and is named when it is checked or read.
+            left = self.probe(audio).duration - start
+            if left > 0:
+                if left + SLACK < duration < math.inf:
+                    self.notes.append(
+                        f"{audio}: the segment from {start:g} to {end:g} s is cut at the file's end"
+                    )
+                duration = min(duration, left)
+        return offset, round(duration, 7) if duration < math.inf else 0.0
+
+    def corpus(self, blocks: Iterable[Block]) -> Corpus:
+        """Join the blocks. An id that comes again gets "-2", "-3" and so on."""
+        blocks = list(blocks)
+        hashes = [np.fromiter(map(hash, block.columns["id"].to_pylist()), np.int64) for block in blocks]
+        ordered = np.concatenate([np.zeros(0, np.int64), *hashes])
+        ordered.sort()
+        repeated = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
+        seen: Counter[str] = Counter()
+        for block, own in zip(blocks, hashes, strict=True) if len(repeated) else ():
+            ids = block.columns["id"].to_pylist()
+            for row in np.flatnonzero(_among(own, repeated)).tolist():
+                name = ids[row]
+                seen[name] += 1
+                if seen[name] > 1:
+                    while _among(hash(f"{name}-{seen[name]}"), ordered):
+                        seen[name] += 1
+                    ids[row], old = f"{name}-{seen[name]}", block[row]
+                    if name != default_id(old.audio, old.offset):
+                        self.notes.append(f"{old.origin}: the id '{name}' is taken, so this is '{ids[row]}'")
+            block.columns["id"] = pa.array(ids, pa.string())
+        return Corpus(blocks)
+
+
+def _among(values: Any, ordered: np.ndarray) -> Any:
+    return ordered.take(ordered.searchsorted(values), mode="clip") == values
+
+
+def spread(items: Any) -> Any:
+    """About 16 items from all over a sequence."""
+    return items[:: len(items) // 16 + 1]
+
+
+def default_id(audio: str, offset: float | None) -> str:
+    """The file's name without its extension, and a segment's start in milliseconds."""
+    stem = re.sub(r"\.[^.]*$", "", audio.rpartition("/")[2])
+    return f"{stem}-{round(offset * 1000)}" if offset else stem
