@@ -6,10 +6,11 @@ from torch import Tensor
 
 
 class Scorer(Protocol):
-    """Keeps a state for each of N hypotheses, and scores what may follow, in natural logs.
+    """Keeps a state for each of N hypotheses, and scores what may follow, in weighted natural logs.
 
     Rows come in groups of `beam`, a group an utterance. Tokens are the model's output columns. The
-    blank's column is never a label: the end of the sentence is scored by `final`.
+    blank's column is never a label: the end of the sentence is scored by `final`. Arguments are on the
+    search's device; results may be on any.
     """
 
     def start(self, batch: int, beam: int) -> None:
@@ -22,7 +23,10 @@ class Scorer(Protocol):
         """What ending here adds to each row's score. -> [N] float32."""
 
     def advance(self, parents: Tensor, tokens: Tensor) -> None:
-        """New row i is old row parents[i] followed by tokens[i]. Both are [N'] int64.
+        """New row i is old row parents[i], of the same utterance, followed by tokens[i]. Both are [N]."""
 
-        N' is less than N when finished utterances leave the batch, in whole groups.
-        """
+    def keep(self, rows: Tensor) -> None:
+        """Forget all but these rows, which are whole groups in rising order: the others have finished."""
+
+    def headroom(self, labels: int) -> Tensor | float:
+        """The most that so many more labels and the end can add to each row. Zero for a probability."""
