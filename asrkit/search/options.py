@@ -31,17 +31,27 @@ class SearchOptions:
     hotwords: Sequence[str] = ()
     hotword_weight: float | None = None
     language: str | None = None
+    end_margin: float = 1.0
+    min_labels: int = 0
+    max_labels: int = 100_000
 
     def __post_init__(self) -> None:
-        if self.name not in SEARCHES:
+        if not isinstance(self.name, str) or self.name not in SEARCHES:
             raise unknown("search", self.name, SEARCHES)
-        for name, low, high in [("beam", 1, 100_000), ("nbest", 1, 100_000)]:
+        for name, low, high in [
+            # The decoder's work grows with the square of its beam.
+            ("beam", 1, 1000 if "attention" in SEARCHES[self.name] else 100_000),
+            ("nbest", 1, 1000),
+            ("min_labels", 0, 100_000),
+            ("max_labels", 1, 100_000),
+        ]:
             self._check_number(name, (int,), "a whole number", low, high)
         for name, low, high in [
             ("ctc_weight", 0, 1),
             ("alpha", 0, 100),
             ("beta", -100, 100),
             ("neural_weight", 0, 100),
+            ("end_margin", 0, 1000),
         ]:
             self._check_number(name, (int, float), "a number", low, high)
         if self.hotword_weight is not None:
@@ -51,6 +61,20 @@ class SearchOptions:
         value = getattr(self, name)
         if isinstance(value, bool) or not isinstance(value, types) or not low <= value <= high:  # type: ignore[arg-type,operator]
             raise UserError(f"search.{name} must be {kind} from {low} to {high}, not {value!r}")
+
+    def check_fit(self, heads: Sequence[str]) -> None:
+        """Refuse a search that a model with these heads cannot run, or that would ignore an LM or hotwords."""
+        fitting = fitting_searches(heads)
+        if self.name not in fitting:
+            missing = " and ".join(head for head in SEARCHES[self.name] if head not in heads)
+            raise UserError(
+                f"search={self.name} needs the {missing} head, which this model lacks. "
+                f"Searches that fit it: {', '.join(fitting)}."
+            )
+        for name in ("lm", "neural_lm", "hotwords"):
+            if self.name == "greedy" and getattr(self, name):
+                others = ", ".join(search for search in fitting if search != "greedy")
+                raise UserError(f"search=greedy cannot use search.{name}. Searches that can: {others}.")
 
     def updated(self, changes: Mapping[str, Any]) -> "SearchOptions":
         known = [field.name for field in fields(self)]

@@ -1,0 +1,187 @@
+"""Every search behind one call: from the encoder's output to n-best lists."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from asrkit.errors import UserError
+from asrkit.lm.neural import NeuralLm, load_neural_lm
+from asrkit.models.layers import valid_frames
+from asrkit.search.ctc_decoder import CtcDecoder
+from asrkit.search.forced import attended_words, attention_scores, lm_scores
+from asrkit.search.label_beam import LabelBeam
+from asrkit.search.options import SearchOptions
+from asrkit.search.result import Hypothesis
+from asrkit.search.scorers.base import Scorer
+from asrkit.search.scorers.ctc_prefix import CtcPrefixScorer
+from asrkit.search.scorers.neural import AttentionScorer, NeuralLmScorer
+from asrkit.search.timing import timed_words
+from asrkit.text.vocabulary import Vocabulary
+
+# Hypotheses searched at once, which bounds memory whatever the batch and the beam.
+MOST_ROWS = {"cpu": 320, "cuda": 1280}
+
+
+@lru_cache(maxsize=2)
+def _neural_lm(
+    folder: Path, stamps: tuple[int, ...], tokens: tuple[str, ...], device: torch.device
+) -> NeuralLm:
+    return load_neural_lm(folder, tokens).to(device)
+
+
+class Searcher:
+    """One search over a model's `heads`, which are in eval mode. `allowed` holds it to those columns."""
+
+    def __init__(
+        self,
+        heads: Mapping[str, nn.Module],
+        vocabulary: Vocabulary,
+        frame_seconds: float,
+        options: SearchOptions,
+        allowed: Sequence[int] | None = None,
+    ) -> None:
+        options.check_fit(list(heads))
+        self.heads: Any = heads
+        self.vocabulary, self.frame_seconds, self.options = vocabulary, frame_seconds, options
+        weight = self.heads[next(iter(heads))].output.weight
+        self.device, self.dtype = weight.device, weight.dtype
+
+        columns = set(range(len(vocabulary)))
+        labels = (columns if allowed is None else set(allowed)) - {0}
+        if not labels or not labels <= columns:
+            raise UserError(f"a search needs some of the model's columns 1 to {len(columns) - 1} allowed")
+        self.labels = torch.tensor(sorted(labels), device=self.device)
+        self.banned = torch.tensor(sorted(columns - labels - {0}), dtype=torch.int64, device=self.device)
+
+        self.neural_lm = None
+        if options.neural_lm is not None:
+            folder = Path(options.neural_lm)
+            stamps = tuple(file.stat().st_mtime_ns for file in sorted(folder.glob("*.safetensors")))
+            lm = _neural_lm(folder, stamps, tuple(vocabulary.tokens), self.device)
+            self.neural_lm = lm if options.neural_weight else None
+
+        lexical: dict[str, Any] = {
+            name: getattr(options, name)
+            for name in ("lm", "alpha", "beta", "lm_unit", "hotwords", "hotword_weight")
+        }
+        self.lexical: dict[str, Scorer] = {}
+        if options.name not in ("attention", "joint"):
+            rescored = options.name == "rescore" or self.neural_lm is not None
+            nbest = options.beam if rescored else options.nbest
+            self.decoder = CtcDecoder(
+                vocabulary, beam=options.beam, nbest=nbest, frame_seconds=frame_seconds, **lexical
+            )
+        elif options.lm is not None or options.hotwords:
+            from asrkit.search.scorers.lexical import lexical_scorers
+
+            self.lexical = lexical_scorers(vocabulary, **lexical)
+
+    @torch.inference_mode()
+    def __call__(self, encoded: Tensor, lengths: Tensor) -> list[list[Hypothesis]]:
+        """[B, T, D], [B] -> each utterance's hypotheses, best first; always at least one."""
+        frames = lengths.tolist()
+        size = max(1, MOST_ROWS.get(self.device.type, 320) // self.options.beam)
+        order = sorted(range(len(frames)), key=frames.__getitem__)
+        results: dict[int, list[Hypothesis]] = {}
+        for first in range(0, len(order), size):
+            group = order[first : first + size]
+            lists = self._search(encoded[group, : max(1, frames[group[-1]])], [frames[i] for i in group])
+            results.update(zip(group, lists, strict=True))
+        return [results[i] for i in range(len(frames))]
+
+    def _search(self, encoded: Tensor, frames: list[int]) -> list[list[Hypothesis]]:
+        name, lengths = self.options.name, torch.tensor(frames, device=self.device)
+        if not encoded.shape[1]:
+            encoded = encoded.new_zeros(len(frames), 1, encoded.shape[2])
+        encoded = encoded.to(self.dtype).where(valid_frames(lengths, encoded.shape[1])[..., None], 0)
+        if not encoded.isfinite().all():
+            raise UserError(
+                "the encoder's output is not finite: the model's weights or the audio are damaged"
+            )
+
+        log_probs, arrays = None, []
+        if "ctc" in self.heads:
+            log_probs = self.heads["ctc"].log_probs(encoded)
+            if len(self.banned):
+                log_probs = log_probs.index_fill_(2, self.banned, -torch.inf).log_softmax(2)
+            arrays = [array[:count] for array, count in zip(log_probs.cpu().numpy(), frames, strict=True)]
+
+        if name == "greedy":
+            return [[self.decoder.greedy(array)] for array in arrays]
+        if name in ("beam", "rescore"):
+            lists = self.decoder.decode_batch(arrays, workers=torch.get_num_threads())
+            return self._rescored(lists, encoded, lengths)
+
+        lists = self._label_search(encoded, lengths, max(frames), log_probs)
+        for i, nbest in enumerate(lists):
+            for hypothesis in nbest:
+                tokens = hypothesis.tokens
+                if arrays and len(tokens) + sum(a == b for a, b in pairwise(tokens)) <= frames[i]:
+                    hypothesis.words = timed_words(tokens, arrays[i], self.vocabulary, self.frame_seconds)
+                else:
+                    hypothesis.words = attended_words(
+                        self.heads["attention"],
+                        encoded[i, : frames[i]],
+                        tokens,
+                        self.vocabulary,
+                        self.frame_seconds,
+                    )
+        return lists
+
+    def _rescored(
+        self, lists: list[list[Hypothesis]], encoded: Tensor, lengths: Tensor
+    ) -> list[list[Hypothesis]]:
+        """The CTC beam's lists in the order that the attention decoder and the neural LM give them."""
+        options, parts = self.options, {}
+        ctc_weight = options.ctc_weight if options.name == "rescore" else 1.0
+        if options.name == "rescore":
+            scores = attention_scores(self.heads["attention"], encoded, lengths, lists).sum(2)
+            parts["attention"] = (scores * (1 - ctc_weight)).tolist()
+        if self.neural_lm is not None:
+            parts["neural_lm"] = (lm_scores(self.neural_lm, lists) * options.neural_weight).tolist()
+        if not parts:
+            return lists
+        for i, nbest in enumerate(lists):
+            for k, hypothesis in enumerate(nbest):
+                hypothesis.scores["ctc"] *= ctc_weight
+                hypothesis.scores.update({name: table[i][k] for name, table in parts.items()})
+                hypothesis.score = sum(hypothesis.scores.values())
+        return [sorted(nbest, key=lambda hypothesis: -hypothesis.score)[: options.nbest] for nbest in lists]
+
+    def _label_search(
+        self, encoded: Tensor, lengths: Tensor, most_frames: int, log_probs: Tensor | None
+    ) -> list[list[Hypothesis]]:
+        options, others = self.options, dict(self.lexical)
+        ctc_weight = options.ctc_weight if options.name == "joint" else 0.0
+        if ctc_weight and log_probs is not None:
+            others["ctc"] = CtcPrefixScorer(log_probs, lengths, ctc_weight)
+        if self.neural_lm is not None:
+            others["neural_lm"] = NeuralLmScorer(self.neural_lm, options.neural_weight)
+        # CTC needs a frame for each label. Alone, the decoder may write more, as fast speech in letters needs.
+        rate = 1.0 if ctc_weight else 1.5
+        longest = min(int(rate * most_frames), options.max_labels)
+        search = LabelBeam(
+            AttentionScorer(self.heads["attention"], encoded, lengths, 1 - ctc_weight),
+            others,
+            self.labels,
+            (rate * lengths).long().clamp(max=longest),
+            longest,
+            options.beam,
+            options.nbest,
+            options.min_labels,
+            # CTC itself objects to an end that leaves speech unexplained.
+            math.inf if ctc_weight else options.end_margin,
+        )
+        return [
+            [
+                Hypothesis(self.vocabulary.text(tokens), tokens, sum(parts.values()), parts)
+                for tokens, parts in nbest or [([], {"attention": -math.inf})]
+            ]
+            for nbest in search.run()
+        ]
