@@ -103,9 +103,8 @@ def make_split(folder: Path, split: str, rng: random.Random, used: set[str]) -> 
             clips.append(clip)
         write_opus(folder / audio, np.concatenate(clips))
     (folder / f"{split}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    print(
-        f"{split}: {count} sentences, {len(variants)} voices, {sum(x['duration'] for x in lines) / 60:.1f} min"
-    )
+    minutes = sum(line["duration"] for line in lines) / 60
+    print(f"{split}: {count} sentences, {len(variants)} voices, {minutes:.1f} min")
 
 
 def main() -> None:

@@ -77,3 +77,8 @@ def test_settings_are_stored_described_and_checked():
     assert "upper case, punctuation and tags kept" in normalizer.describe()
     with pytest.raises(UserError, match="Did you mean 'lower'"):
         Normalizer("lowr")
+
+
+def test_every_character_settles_in_one_pass():
+    once = Normalizer().many(f"a{chr(code)}b {chr(code)}" for code in range(0x10000))
+    assert Normalizer().many(once) == once

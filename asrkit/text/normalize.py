@@ -21,10 +21,8 @@ _CHUNK_LINES = 500  # Small enough to stay in the processor's cache between pass
 _ASCII = bytes(range(128))
 
 # Forms of a character that differ only in looks. Full NFKC would also turn 10² into 102, and split Thai ำ.
-_SHAPES = tuple(
-    f"<{name}>" for name in "wide narrow small vertical font initial medial final isolated".split()
-)
-_RADICALS_AND_LIGATURES = re.compile("[\u2f00-\u2fd5\ufb00-\ufb17]")
+_SHAPE = re.compile("<(?:wide|narrow|small|vertical|font|initial|medial|final|isolated)>")
+_RADICALS_AND_LIGATURES = re.compile("[\u2f00-\u2fd5\ufb00-\ufb06\ufb13-\ufb17]")
 _VARIATION_SELECTOR = re.compile("[\ufe00-\ufe0f\U000e0100-\U000e01ef]")
 _JOINERS = "\u200c\u200d\u180e"
 _JOINING = "\u0600-\u0dff\u1000-\u109f\u1780-\u18af"  # Arabic to Sinhala, Myanmar, Khmer and Mongolian.
@@ -67,7 +65,7 @@ class Normalizer:
 
     @classmethod
     def for_corpus(cls, sample_texts: Iterable[str]) -> "Normalizer":
-        """A corpus in capitals stays so, to suit the language models made for it. Others become lower case."""
+        """A corpus in capitals stays so, to suit its language models. Others become lower case."""
         cased = [text for text in cls(case="keep").many(sample_texts) if text.lower() != text.upper()]
         return cls(case="upper" if sum(map(str.isupper, cased)) > 0.95 * len(cased) else "lower")
 
@@ -95,13 +93,14 @@ class Normalizer:
         text = "\n".join(["", *texts, ""])  # Every line has a line end on both sides.
         if not text.isascii():
             text = _fold_unicode(text, remove)
-        if self.case != "keep":
-            text = text.lower() if self.case == "lower" else text.upper()
-            # Lower-case İ is an i with a second dot, which no one types.
-            text = text.replace("i\u0307", "i") if self.case == "lower" else text
+        if self.case == "lower":
+            text = text.replace("İ", "i").lower()  # Unicode would give this i a second dot.
+        elif self.case == "upper":
+            text = text.upper()
         text = unicodedata.normalize("NFC", text)
         if remove:
             text = _replace(_replace(text, _TAGS, " "), _LOOSE_MARKS, " ")
+            text = _replace(text, _MODIFIER_APOSTROPHE, "'")
         text = text.encode().translate(_ascii_table(remove)).decode()
         if remove:
             text = _QUOTATION.sub(lambda quotation: _TRAILING_APOSTROPHE.sub(" ", quotation[0]), text)
@@ -127,8 +126,11 @@ def _fold_unicode(text: str, remove: bool) -> str:
     for char in set(present):
         if (folded := _fold(char, remove)) != char:
             text = text.replace(char, folded)
-    text = _replace(text, _STRAY_JOINERS, "")
-    return _replace(text, _MODIFIER_APOSTROPHE, "'") if remove else text
+    # Without one joiner, the marks around it may reorder and leave another one stray.
+    while True:
+        composed = unicodedata.normalize("NFC", text)
+        if (text := _replace(composed, _STRAY_JOINERS, "")) == composed:
+            return text
 
 
 @cache
@@ -145,7 +147,7 @@ def _fold(char: str, remove: bool) -> str:
         return "'"
     if remove and char == "，":  # It parts two numbers, where an ASCII comma may group the digits of one.
         return " "
-    if unicodedata.decomposition(char).startswith(_SHAPES) or _RADICALS_AND_LIGATURES.match(char):
+    if _SHAPE.match(unicodedata.decomposition(char)) or _RADICALS_AND_LIGATURES.match(char):
         return "".join(_fold(part, remove) for part in unicodedata.normalize("NFKC", char))
     if not remove or char in _SPOKEN:
         return char

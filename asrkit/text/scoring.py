@@ -136,8 +136,8 @@ def _count(
             hint = 64 if len(expected) > _LONG else None
             steps = Levenshtein.editops(expected, units(hypothesis), score_hint=hint).as_list()
             wrong += bool(steps)
-            for kind, _, _ in steps:
-                edits[kind] += 1
+            for step in steps:
+                edits[step[0]] += 1
     hits = length - edits["replace"] - edits["delete"]
     return Counts(hits, edits["replace"], edits["delete"], edits["insert"]), wrong
 
