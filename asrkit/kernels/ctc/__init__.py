@@ -1,6 +1,7 @@
 """The CTC loss, straight from logits."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from asrkit.errors import UserError
+from asrkit.kernels import use_triton
 
 
 def ctc_loss(
@@ -30,42 +32,52 @@ def ctc_loss(
     if not -columns <= blank < columns:
         raise UserError(f"ctc_loss: blank={blank} is outside the {columns} columns of the logits")
     blank %= columns
-    targets = _integers("targets", targets, 2, logits)
-    input_lengths = _integers("input_lengths", input_lengths, 1, logits)
-    target_lengths = _integers("target_lengths", target_lengths, 1, logits)
-    _check_values(targets, input_lengths, target_lengths, frames, columns, blank)
+    integers = [
+        _integers("targets", targets, 2, batch),
+        _integers("input_lengths", input_lengths, 1, batch),
+        _integers("target_lengths", target_lengths, 1, batch),
+    ]
+    kernels = _kernels(logits)
+    # Looking at values that are on the GPU would stall it, so the Triton kernels guard themselves.
+    if not (kernels and logits.is_cuda and any(values.is_cuda for values in integers)):
+        _check_values(integers, frames, columns, blank)
+    targets, input_lengths, target_lengths = (values.to(logits.device) for values in integers)
 
-    if logits.device.type != "cpu":
+    if kernels is None:
         log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
         return torch.nn.functional.ctc_loss(
             log_probs.transpose(0, 1), targets, input_lengths, target_lengths, blank, reduction="none"
         )
-    from asrkit.kernels.ctc import cpu
-
-    if logits.dtype == torch.float16:  # Numba has no such type.
+    if logits.is_cpu and logits.dtype not in (torch.bfloat16, torch.float64):  # Numba has no float16.
         logits = logits.float()
     needs_gradient = logits.requires_grad and torch.is_grad_enabled()
-    return _Loss.apply(
-        logits.contiguous(), targets, input_lengths, target_lengths, blank, cpu, needs_gradient
-    )
+    inputs = logits.contiguous(), targets, input_lengths, target_lengths
+    return _Loss.apply(*inputs, blank, kernels, needs_gradient)
 
 
-def _integers(name: str, values: Any, ndim: int, logits: Tensor) -> Tensor:
-    wanted = f"ctc_loss: {name} must be integers of shape [{len(logits)}{', labels' * (ndim - 1)}]"
+def _kernels(logits: Tensor) -> ModuleType | None:
+    """The module with `forward` and `backward` for these logits, or None where torch's loss serves."""
+    if logits.is_cpu:
+        return import_module("asrkit.kernels.ctc.cpu")
+    if logits.is_cuda and use_triton() and logits.dtype != torch.float64:
+        return import_module("asrkit.kernels.ctc.cuda")
+    return None
+
+
+def _integers(name: str, values: Any, ndim: int, batch: int) -> Tensor:
+    wanted = f"ctc_loss: {name} must be integers of shape [{batch}{', labels' * (ndim - 1)}]"
     try:
-        values = torch.as_tensor(values, device=logits.device)
+        values = torch.as_tensor(values)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"{wanted}: {error}") from None
-    if values.ndim != ndim or len(values) != len(logits) or (values.is_floating_point() and values.numel()):
+    if values.ndim != ndim or len(values) != batch or (values.is_floating_point() and values.numel()):
         raise UserError(f"{wanted}, not {values.dtype} of shape {list(values.shape)}")
     return values.long().contiguous()
 
 
-def _check_values(
-    targets: Tensor, input_lengths: Tensor, target_lengths: Tensor, frames: int, columns: int, blank: int
-) -> None:
+def _check_values(integers: list[Tensor], frames: int, columns: int, blank: int) -> None:
     # In NumPy, because these arrays are too small to be worth waking torch's threads.
-    labels, heard, spelled = (tensor.cpu().numpy() for tensor in (targets, input_lengths, target_lengths))
+    labels, heard, spelled = (tensor.cpu().numpy() for tensor in integers)
     for name, lengths, most in ("input_lengths", heard, frames), ("target_lengths", spelled, labels.shape[1]):
         for row in ((lengths < 0) | (lengths > most)).nonzero()[0]:
             raise UserError(f"ctc_loss: {name}[{row}] is {lengths[row]}, outside 0 to {most}")
