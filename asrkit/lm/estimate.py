@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from asrkit.errors import UserError
-from asrkit.files import replacing
+from asrkit.files import open_input, replacing
 from asrkit.lm.counts import (
     END,
     GRAM,
@@ -54,8 +54,7 @@ def train_ngram(
     """
     prune = _thresholds(order, prune)
     output = Path(output)
-    if output.is_dir():
-        raise UserError(f"{output}: is a folder; name a file, such as {output / 'lm.arpa'}")
+    _check_output(output)
     if workers is not None and workers < 1:
         raise UserError(f"workers must be at least 1, not {workers}")
     with (
@@ -69,6 +68,18 @@ def train_ngram(
     return model.sizes
 
 
+def _check_output(output: Path) -> None:
+    """An older LM may be replaced, but never the text or another file named by a slip."""
+    if output.exists() and not output.is_file():
+        raise UserError(f"{output}: is not a file. Name one, such as lm.arpa.")
+    if output.is_file() and output.stat().st_size:
+        with open_input(output) as file:
+            if b"\\data\\" not in file.read(1 << 16).split():
+                raise UserError(
+                    f"{output}: exists and is not an ARPA file, so it is left alone. Name another."
+                )
+
+
 def _thresholds(order: int, prune: Sequence[int]) -> list[int]:
     if not 1 <= order <= MAX_ORDER:
         raise UserError(f"the order must be from 1 to {MAX_ORDER}, not {order}")
@@ -76,9 +87,7 @@ def _thresholds(order: int, prune: Sequence[int]) -> list[int]:
     if len(prune) > order:
         raise UserError(f"{len(prune)} pruning thresholds are too many for order {order}")
     if prune[0] < 0 or prune != sorted(prune):
-        raise UserError(
-            f"pruning thresholds start at 0 or more and never fall, as in 0 0 1, not {' '.join(map(str, prune))}"
-        )
+        raise UserError(f"pruning thresholds must be 0 or more and never fall, as in 0 0 1, not {prune}")
     return prune + prune[-1:] * (order - len(prune))
 
 
@@ -102,10 +111,8 @@ class _Model:
         self.words = pa.array(words, pa.large_string())
         self.text = np.asarray(np.memmap(folder / "text", np.int32, "r"))
         frequencies = count_words(self.text, len(words))
-        sentence_count = frequencies[END]
-        log.info(
-            f"Counting n-grams in {sentence_count:,} sentences of {len(self.text) - 2 * sentence_count:,} units"
-        )
+        units = len(self.text) - 2 * frequencies[END]
+        log.info(f"Counting n-grams in {frequencies[END]:,} sentences, {units:,} units")
 
         self.parts = divide(self.text, frequencies, folder) if self.order > 1 else []
         self.counts = np.zeros_like(frequencies) if self.parts else frequencies.copy()
@@ -156,7 +163,7 @@ class _Model:
         return probabilities
 
     def _shares(self, n: int, grams: np.ndarray, contexts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The probability that each n-gram has of its own, and what each context leaves to the order below."""
+        """Each n-gram's own probability, and what each context leaves to the order below."""
         own = self._discounted(n, grams["count"]) / contexts["total"][grams["context"]]
         return own, 1 - np.bincount(grams["context"], own, len(contexts))
 

@@ -1,0 +1,136 @@
+"""The text that language models learn from and are measured on: read, normalised, and cut into units."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from asrkit.errors import UserError, unknown
+from asrkit.files import read_lines
+from asrkit.text.normalize import Normalizer
+from asrkit.text.scripts import count_unspaced, join_han
+from asrkit.text.tokenizers import Tokenizer
+from asrkit.text.vocabulary import WORD_START
+
+log = logging.getLogger(__name__)
+
+UNITS = ("word", "char", "token")
+_SAMPLE_LINES = 2000
+_CORPUS_FILE = re.compile(r".*\.(jsonl?|csv|tsv|parquet)(\.gz|\.xz)?", re.IGNORECASE)
+# An utterance's id has letters or punctuation beside a digit. Kaldi puts it first, and sclite last.
+_IDS = re.compile(r"^\s*(?=\S*\d)(?=\S*[A-Za-z_-])\S+"), re.compile(r"\([^()\s]+\)\s*$")
+
+
+@dataclass
+class LmText:
+    """Sentences that can be read once, with their normaliser and a sample of the first ones."""
+
+    sentences: Iterator[str]
+    normalizer: Normalizer
+    sample: list[str]
+
+    def natural_unit(self) -> str:
+        """Words, unless the text is mostly in a script that does not part them, such as Chinese."""
+        letters = "".join("".join(self.sample).split())
+        return "char" if 2 * count_unspaced(letters) > len(letters) else "word"
+
+
+def read_text(
+    sources: Sequence[str | Path],
+    normalizer: Normalizer | None = None,
+    encoding: str = "utf-8",
+    split: str = "train",
+) -> LmText:
+    """Stream the normalised, non-empty sentences of text files (a sentence a line), manifests and corpora.
+
+    Without a normaliser, the text gets the one that a recogniser trained on it would have.
+    `split` applies to a corpus that has several.
+    """
+    # Every source is opened now, so that a wrong path is not found only after hours.
+    heads, rests = zip(*[_peek(_lines(Path(source), encoding, split)) for source in sources], strict=True)
+    normalizer = normalizer or Normalizer.for_corpus(chain(*heads))
+    sample, sentences = _peek(_normalized(chain(*rests), normalizer))
+    if not sample:
+        raise UserError(f"{', '.join(map(str, sources))}: holds no words")
+    return LmText(sentences, normalizer, sample)
+
+
+def in_units(sentences: Iterable[str], unit: str, tokenizer: Tokenizer | None = None) -> Iterator[str]:
+    """Each sentence with a space between its units. Among characters, ▁ stands between words."""
+    if unit not in UNITS:
+        raise unknown("unit", unit, UNITS)
+    if unit == "word":
+        return iter(sentences)
+    if unit == "char":
+        return (" ".join(join_han(sentence).replace(" ", WORD_START)) for sentence in sentences)
+    if tokenizer is None:
+        raise UserError("an LM over tokens needs the model whose tokens they are: add --model MODEL")
+    tokens = tokenizer.vocabulary.tokens
+    return (" ".join([tokens[column] for column in row]) for row in encode(sentences, tokenizer))
+
+
+def encode(sentences: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
+    """Each sentence's columns. What the tokenizer lacks is left out, and listed at the end."""
+    missing: Counter[str] = Counter()
+    for chunk in _chunks(sentences):
+        missing += tokenizer.missing(chunk)
+        yield from filter(None, map(tokenizer.encode, chunk))
+    if missing:
+        shown = ", ".join(f"{unit!r} ({count:,})" for unit, count in missing.most_common(10))
+        more = f" and {len(missing) - 10:,} more" if len(missing) > 10 else ""
+        log.warning("Left out of the text, because the model has no token for them: %s%s", shown, more)
+
+
+def _lines(path: Path, encoding: str, split: str) -> Iterator[str]:
+    kaldi = path.name == "text" and path.with_name("wav.scp").exists()
+    if path.is_dir() or kaldi or _CORPUS_FILE.fullmatch(path.name):
+        return _transcripts(path, encoding, split)
+    head, lines = _peek(line for line in read_lines(path, encoding) if not line.isspace())
+    if head and head[0].lstrip().startswith('{"'):
+        return _transcripts(path, encoding, split)
+    if any("\0" in line for line in head):
+        raise UserError(
+            f"{path}: not {encoding} text. Save it as UTF-8, or name its encoding with --encoding."
+        )
+    for pattern in _IDS:
+        ids = {found[0].strip() for line in head if (found := pattern.search(line))}
+        if len(ids) == len(head) >= 10:
+            log.info("%s: every line has an id, such as %s, which is left out", path, min(ids))
+            return (pattern.sub("", line) for line in lines)
+    return lines
+
+
+def _transcripts(path: Path, encoding: str, split: str) -> Iterator[str]:
+    # These bring the audio libraries, which plain text is spared.
+    from asrkit.data.importers import load_corpus, manifests, rows
+
+    def records() -> Iterator[tuple[str, dict[str, Any]]]:
+        return ((at, rows.rename(record)) for at, record in manifests.records(path, rows.Reader(encoding)))
+
+    # JSON that has its text at the top level needs no audio.
+    if path.is_file() and ".json" in path.name.lower() and "text" in next(records(), ("", {}))[1]:
+        for origin, record in records():
+            if not isinstance(record.get("text"), str):
+                raise UserError(f"{origin}: 'text' is missing or is not a string")
+            yield record["text"]
+    else:
+        yield from chain.from_iterable(load_corpus(path, encoding, split).text_chunks())
+
+
+def _normalized(lines: Iterable[str], normalizer: Normalizer) -> Iterator[str]:
+    return chain.from_iterable(filter(None, normalizer.many(chunk)) for chunk in _chunks(lines))
+
+
+def _chunks(lines: Iterable[str]) -> Iterator[list[str]]:
+    remaining = iter(lines)
+    return iter(lambda: list(islice(remaining, _SAMPLE_LINES)), [])
+
+
+def _peek(lines: Iterator[str]) -> tuple[list[str], Iterator[str]]:
+    """The first lines, and all of the lines."""
+    head = list(islice(lines, _SAMPLE_LINES))
+    return head, chain(head, lines)
