@@ -6,7 +6,6 @@ import stat
 import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
@@ -46,6 +45,7 @@ class AudioInfo(NamedTuple):
     duration: float
     rate: int
     channels: int
+    cut_short: bool = False  # Its header promises more than it holds.
 
 
 def to_waveform(array: Any, its_rate: int, rate: int) -> np.ndarray:
@@ -85,10 +85,14 @@ class Recording:
     rate: int
     channels: int
     compressed: bool
+    cut_short = False
 
     @property
     def duration(self) -> float:
         raise NotImplementedError
+
+    def verify(self) -> None:
+        """Raise for damage that is cheap to find, though the header does not show it."""
 
     def _frames(self, start: int, count: int | None) -> np.ndarray:
         """float32 [channels, at most count]."""
@@ -121,6 +125,15 @@ class _Sndfile(Recording):
     @property
     def duration(self) -> float:
         return self.sound.frames / self.rate
+
+    def verify(self) -> None:
+        if self.sound.format == "FLAC":
+            self._frames(self.sound.frames - 1, 1)
+        elif self.sound.subtype in ("FLOAT", "DOUBLE"):
+            for block in self.sound.blocks(1 << 20, dtype="float32"):
+                to_waveform(block.ravel(), self.rate, self.rate)
+        elif stated := re.search(r"data : (\d+) \(should be", self.sound.extra_info):
+            self.cut_short = int(stated[1]) < 2**31 - 2**16  # Larger ones stand for "unknown".
 
     def _frames(self, start: int, count: int | None) -> np.ndarray:
         left = max(self.sound.frames - start, 0)
@@ -253,10 +266,12 @@ def open_audio(path: str | Path) -> Iterator[Recording]:
         raise AudioError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def probe(path: str | Path) -> AudioInfo:
+def probe(path: str | Path, verify: bool = False) -> AudioInfo:
     """A file's true length, rate and channel count, without decoding it."""
     with open_audio(path) as recording:
-        return AudioInfo(recording.duration, recording.rate, recording.channels)
+        if verify:
+            recording.verify()
+        return AudioInfo(recording.duration, recording.rate, recording.channels, recording.cut_short)
 
 
 def read_audio(
@@ -275,9 +290,9 @@ def read_utterance(utterance: "Utterance", rate: int) -> np.ndarray:
     return read_audio(utterance.audio, rate, utterance.offset, utterance.duration or None, utterance.channel)
 
 
-def walk(folder: str | Path) -> Iterator[Path]:
+def walk(folder: str | Path, skip: tuple[Path, ...] = ()) -> Iterator[Path]:
     """The visible files below a folder, in a fixed order. Each linked folder is entered once."""
-    seen = set()
+    seen = set(map(os.path.realpath, skip))
     for parent, folders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
         fresh = real not in seen

@@ -37,6 +37,12 @@ TYPES = dict.fromkeys(Utterance._fields, pa.string()) | {
 }
 
 
+def file_names(paths: pa.Array) -> pa.Array:
+    """What follows each path's last slash."""
+    parts = pc.split_pattern(paths, "/", max_splits=1, reverse=True)
+    return parts.values.take(parts.offsets.to_numpy()[1:] - 1)
+
+
 class Block:
     """Some thousand rows, stored small: no empty column, and each repeated folder or name once.
 

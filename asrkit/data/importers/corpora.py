@@ -18,9 +18,7 @@ def by_stem(files: Iterable[Path], suffixes: tuple[str, ...] = AUDIO_SUFFIXES) -
     """Audio files by their path without the extension. Of several encodings, the best is kept."""
     audio = [file for file in files if file.suffix.lower() in suffixes]
     audio.sort(key=lambda file: -suffixes.index(file.suffix.lower()))
-    return dict(
-        sorted((str(file.with_suffix("")), file) for file in {f.with_suffix(""): f for f in audio}.values())
-    )
+    return dict(sorted({str(file)[: -len(file.suffix)]: file for file in audio}.items()))
 
 
 def _note_untranscribed(files: Iterable[Path], reader: Reader) -> None:
@@ -48,7 +46,7 @@ def _an4_rows(transcription: Path, reader: Reader) -> Iterator[Row]:
 def librispeech(folder: Path) -> Splits:
     """The root with its subsets, or one subset, speaker or chapter."""
     if any(any(folder.glob("*/" * depth + "*.trans.txt")) for depth in range(3)):
-        return {folder.name: partial(_librispeech_rows, folder)}
+        return {"": partial(_librispeech_rows, folder)}
     subsets = [subset for subset in sorted(folder.iterdir()) if any(subset.glob("*/*/*.trans.txt"))]
     return {subset.name: partial(_librispeech_rows, subset) for subset in subsets}
 
@@ -114,7 +112,8 @@ def common_voice_rows(path: Path, reader: Reader) -> Iterator[Row]:
         if any((key, row.get(key)) in taken for key in keys):
             left_out += 1
             continue
-        clip = row["audio"] if "." in row["audio"] else f"{row['audio']}.mp3"  # Early releases omit it.
+        clip = row["audio"].removeprefix("clips/")
+        clip = clip if "." in clip else f"{clip}.mp3"  # Early releases omit it.
         yield origin, row | {"audio": f"{path.parent}/clips/{clip}", "duration": durations.get(clip)}
     if left_out:
         reader.notes.append(
@@ -122,9 +121,11 @@ def common_voice_rows(path: Path, reader: Reader) -> Iterator[Row]:
         )
 
 
-# Kaldi's and the literature's 50 development speakers, and the corpus's own core test set of 24.
+# The customary 50 development speakers, and the corpus's own core test set of 24.
 TIMIT_SPEAKERS = {
-    "dev": "DEVLIST",
+    "dev": "fadg0 faks0 fcal1 fcmh0 fdac1 fdms0 fdrw0 fedw0 fgjd0 fjem0 fjmg0 fjsj0 fkms0 fmah0 fmml0 fnmr0"
+    " frew0 fsem0 majc0 mbdg0 mbns0 mbwm0 mcsh0 mdlf0 mdls0 mdvc0 mers0 mgjf0 mglb0 mgwt0 mjar0 mjfc0 mjsw0"
+    " mmdb1 mmdm2 mmjr0 mmwh0 mpdf0 mrcs0 mreb0 mrjm4 mrjr0 mroa0 mrtk0 mrws1 mtaa0 mtdt0 mteb0 mthc0 mwjg0",
     "test": "mdab0 mwbt0 felc0 mtas1 mwew0 fpas0 mjmp0 mlnt0 fpkt0 mlll0 mtls0 fjlm0 mbpm0 mklt0 fnlp0 mcmj0"
     " mjdh0 fmgd0 mgrt0 mnjm0 fdhc0 mjln0 mpam0 fmld0",
 }
@@ -162,10 +163,12 @@ def _timit_rows(folder: Path, split: str, reader: Reader) -> Iterator[Row]:
         )
 
 
-def sidecar_rows(folder: Path, reader: Reader) -> Iterator[Row]:
+def sidecar_rows(folder: Path, skip: tuple[Path, ...], reader: Reader) -> Iterator[Row]:
     """Audio files, each with its transcript in a .txt of the same name."""
-    files = list(walk(folder))
+    files = list(walk(folder, skip))
     audio = by_stem(files)
+    spare = {file for file in files if file.suffix.lower() in AUDIO_SUFFIXES}.difference(audio.values())
+    reader.notes += [f"{file}: left out, as another audio file has its name" for file in sorted(spare)]
     texts = {str(file)[:-4]: file for file in files if file.suffix.lower() == ".txt"}
     for stem, file in audio.items():
         transcript = texts.pop(stem, None) or texts.pop(str(file), None)

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from asrkit.data.audio import AudioError
-from asrkit.data.corpus import BLOCK_ROWS, TYPES, Block
+from asrkit.data.corpus import BLOCK_ROWS, TYPES, Block, file_names
 from asrkit.data.importers import lhotse
 from asrkit.data.importers.rows import (
     MAX_CHANNEL,
@@ -38,11 +38,13 @@ def read_json(path: Path, reader: Reader) -> Iterator[Block]:
     if lhotse.recognises(first[1]):
         yield from reader.blocks(lhotse.rows(path, lambda file: records(file, reader), reader), path.parent)
     elif _is_document(path, reader):
-        yield from reader.blocks(
-            (_row(*record, path, reader) for record in records(path, reader)), path.parent
-        )
+        yield from reader.blocks(rows(path, reader), path.parent)
     else:
         yield from _read_lines(path, reader)
+
+
+def rows(path: Path, reader: Reader) -> Iterator[Row]:
+    return (_row(*record, path, reader) for record in records(path, reader))
 
 
 def records(path: Path, reader: Reader) -> Iterator[Record]:
@@ -168,6 +170,8 @@ def _bulk(lines: list[str], first: int, path: Path, paths: Paths) -> Block | Non
         return None
     columns = {}
     for key, names in fields.items():
+        if key == "split":
+            continue
         column = _plain_column(key, table[names[0]].chunk(0))
         if column is None or (column.null_count and (len(names) > 1 or key in _REQUIRED)):
             return None
@@ -213,10 +217,7 @@ def _plain_column(key: str, column: pa.Array) -> pa.Array | None:
 
 def _default_ids(audio: pa.Array, offsets: pa.Array | None) -> pa.Array:
     """`default_id` for a whole column."""
-    names = pc.list_element(
-        pc.split_pattern(pc.binary_replace_slice(audio, 0, 0, "/"), "/", max_splits=1, reverse=True), 1
-    )
-    stems = pc.list_element(pc.split_pattern(names, ".", max_splits=1, reverse=True), 0)
+    stems = pc.list_element(pc.split_pattern(file_names(audio), ".", max_splits=1, reverse=True), 0)
     if offsets is None:
         return stems
     milliseconds = pc.round(pc.multiply(offsets, 1000)).cast(pa.int64()).cast(pa.string())

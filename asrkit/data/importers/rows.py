@@ -35,6 +35,7 @@ FIELDS = {
     "channel": "channel",
     "speaker": "speaker speaker_id spk spk_id client_id speaker_name 说话人",
     "language": "language lang locale",
+    "split": "split subset set partition",
 }
 MAX_SECONDS = 1e7
 MAX_CHANNEL = 1023
@@ -103,6 +104,7 @@ class Paths:
             # The list was written elsewhere, and has since been moved with its audio.
             starts = (path[: cut.end()] for path in paths[:3] for cut in re.finditer("/", path))
             rules += [cls(own.base, old) for old in dict.fromkeys(starts)]
+            rules += [cls(f"{own.base}{name}/") for name in ("audio", "wav", "wavs", "clips")]
         return max(rules, key=lambda rule: sum(os.path.isfile(rule(path)) for path in paths))  # noqa: PTH113
 
     def __call__(self, path: str) -> str:

@@ -1,0 +1,156 @@
+"""Which importer reads a path, and which splits it has."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from asrkit.data.audio import AUDIO_SUFFIXES, walk
+from asrkit.data.corpus import Block
+from asrkit.data.importers import corpora, kaldi, manifests, tables
+from asrkit.data.importers.rows import Reader, Row
+from asrkit.errors import UserError
+
+Source = Callable[[Reader], Iterator[Block]]
+Rows = Callable[[Reader], Iterator[Row]]
+SINGLE = ""  # The name of the only list of a source that has no splits.
+
+_CORPORA = (corpora.an4, corpora.aishell, corpora.common_voice, corpora.timit, corpora.librispeech)
+_ROLES = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
+_ROLES |= dict.fromkeys(("dev", "val", "valid", "validation"), "dev")
+_LIST = re.compile(r".*\.(jsonl?|list|csv|tsv|parquet)(\.gz|\.xz)?", re.IGNORECASE)
+
+
+class _NoCorpus(UserError):
+    pass
+
+
+def split_role(name: str) -> str | None:
+    """One of "train", "dev" and "test" for names such as train-clean-100, validation or cuts_test."""
+    return next((_ROLES[word] for word in re.findall("[a-z]+", name.lower()) if word in _ROLES), None)
+
+
+def discover(path: Path, reader: Reader) -> dict[str, Source]:
+    """A source's splits by name. No audio is opened until one of them is called."""
+    if path.is_file():
+        in_kaldi = path.name in ("wav.scp", "text", "segments") and path.with_name("wav.scp").exists()
+        return discover(path.parent, reader) if in_kaldi else _discover_file(path, reader)
+    if (path / "wav.scp").exists():
+        return {SINGLE: _source(partial(kaldi.rows, path), path)}
+    for corpus in _CORPORA:
+        if found := corpus(path):
+            return {name: _source(rows) for name, rows in found.items()}
+    return _discover_folder(path, reader)
+
+
+def _source(rows: Rows, folder: Path | None = None) -> Source:
+    return lambda reader: reader.blocks(rows(reader), folder)
+
+
+def _discover_folder(path: Path, reader: Reader) -> dict[str, Source]:
+    """A folder in no corpus's own layout: its lists, its splits' folders, or audio with .txt files."""
+    children = sorted(child for child in path.iterdir() if not child.name.startswith((".", "__MACOSX")))
+    lists = [child for child in children if _LIST.fullmatch(child.name) and child.is_file()]
+    if metadata := [file for file in lists if file.name.lower().startswith("metadata.")]:
+        return _discover_file(metadata[0], reader)
+    transcribed = _has_sidecars(path)
+    if not transcribed and any(split_role(file.name) for file in lists):
+        return _discover_lists(lists, reader)
+    inner = {}
+    for folder in (child for child in children if child.is_dir()):
+        # A wrapper, such as data/ or an unpacked archive's top folder, may hold the splits.
+        wraps = any(split_role(child.name) and child.is_dir() for child in folder.iterdir())
+        if split_role(folder.name) or (wraps if transcribed else not lists):
+            with suppress(_NoCorpus):
+                inner[folder] = discover(folder, reader)
+    named = {
+        folder.name if name == SINGLE else name if len(inner) == 1 else f"{folder.name}/{name}": source
+        for folder, found in inner.items()
+        for name, source in found.items()
+    }
+    if transcribed and _has_sidecars(path, tuple(inner)):
+        rest = SINGLE if not named else "other" if "train" in map(split_role, named) else "train"
+        return named | {rest: _source(partial(corpora.sidecar_rows, path, tuple(inner)))}
+    if len(named) == 1 and not any(map(split_role, named)):
+        return {SINGLE: named.popitem()[1]}
+    if found := named or _discover_lists(lists, reader):
+        return found
+    raise _NoCorpus(
+        f"{path}: no corpus found. Expected a manifest, CSV, TSV or Parquet file, a Kaldi folder (wav.scp "
+        "and text), audio files with a .txt beside each, or AN4, AISHELL-1, Common Voice, LibriSpeech or TIMIT."
+    )
+
+
+def _has_sidecars(folder: Path, skip: tuple[Path, ...] = ()) -> bool:
+    for file in walk(folder, skip):
+        if file.name.lower().endswith(AUDIO_SUFFIXES):
+            stem = str(file).removesuffix(file.suffix)
+            if any(Path(name).exists() for name in (f"{stem}.txt", f"{stem}.TXT", f"{file}.txt")):
+                # TIMIT's .txt files start with sample numbers; its own importer reads the .wrd files.
+                return not any(Path(stem + suffix).exists() for suffix in (".wrd", ".WRD"))
+    return False
+
+
+def _discover_lists(files: list[Path], reader: Reader) -> dict[str, Source]:
+    """Each list is a split, named by its file; numbered shards are one list."""
+    if any("cuts" in file.name for file in files):
+        files = [file for file in files if not re.search("recordings|supervisions", file.name)]
+    if any("supervisions" in file.name for file in files):
+        files = [file for file in files if "recordings" not in file.name]
+    groups: dict[str, list[Path]] = {}
+    for file in files:
+        if file.name not in ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"):
+            name = file.name[: file.name.lower().rfind("." + _LIST.findall(file.name)[0][0].lower())]
+            name = re.sub(r"(-\d+-of-\d+.*|^\d{4,})$", "", name) or "data"
+            is_shard = file.suffix == ".parquet" or "-of-" in file.name
+            groups.setdefault(file.name if name in groups and not is_shard else name, []).append(file)
+    if len(groups) == 1 and len(only := next(iter(groups.values()))) == 1 and "-of-" not in only[0].name:
+        return _discover_file(only[0], reader)
+    return {name: partial(_read_files, group) for name, group in groups.items()}
+
+
+def _discover_file(path: Path, reader: Reader) -> dict[str, Source]:
+    """A table's splits are in a column; those of a Hugging Face metadata file may be its audio's folders."""
+    by_folder = path.name.lower().startswith("metadata.")
+    rows = _file_rows(path, reader)
+    if rows is None and by_folder:
+        rows = partial(manifests.rows, path)
+
+    def split_of(row: dict[str, object]) -> str:
+        folders = str(row.get("audio")).split("/")[:-1] if by_folder else []
+        return str(row.get("split") or next(filter(split_role, folders), "other")).lower()
+
+    def part(name: str, reader: Reader) -> Iterator[Row]:
+        assert rows
+        return (row for row in rows(reader) if split_of(row[1]) == name)
+
+    if (
+        rows
+        and path.suffix.lower() != ".parquet"
+        and (by_folder or "split" in next(rows(reader), ("", {}))[1])
+    ):
+        names = dict.fromkeys(split_of(row) for _, row in rows(reader))
+        if len(names) > 1 and any(map(split_role, names)):
+            return {name: _source(partial(part, name), path.parent) for name in names}
+    return {SINGLE: partial(_read_files, [path])}
+
+
+def _read_files(files: list[Path], reader: Reader) -> Iterator[Block]:
+    for path in files:
+        rows = _file_rows(path, reader)
+        yield from reader.blocks(rows(reader), path.parent) if rows else manifests.read_json(path, reader)
+
+
+def _file_rows(path: Path, reader: Reader) -> Rows | None:
+    """A table's importer; None for JSON."""
+    suffix = path.suffix.lower()
+    if suffix in (*AUDIO_SUFFIXES, ".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".arrow"):
+        raise UserError(f"{path}: a {suffix} file is not a corpus. Give a manifest, a CSV file or a folder.")
+    if suffix == ".parquet":
+        return partial(tables.parquet_rows, path)
+    if suffix == ".tsv" and path.stem in corpora.common_voice(path.parent):
+        return partial(corpora.common_voice_rows, path.absolute())
+    start = next(reader.lines(path), ("", "{"))[1]
+    is_json = start.startswith(("{", "[{")) or ".json" in path.name.lower()
+    return None if is_json else partial(tables.csv_rows, path)
