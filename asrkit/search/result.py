@@ -1,6 +1,8 @@
 """What every search returns."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(slots=True)
@@ -11,6 +13,20 @@ class Word:
     start: float
     end: float
     confidence: float
+
+
+class _Words:
+    """A list of words that may be given as a function, which then runs when they are first read."""
+
+    def __get__(self, hypothesis: Any, owner: Any = None) -> list[Word]:
+        if hypothesis is None:
+            return list  # type: ignore[return-value]  # The field's default.
+        if callable(hypothesis._words):
+            hypothesis._words = hypothesis._words()
+        return hypothesis._words
+
+    def __set__(self, hypothesis: Any, words: list[Word] | Callable[[], list[Word]]) -> None:
+        hypothesis._words = words
 
 
 @dataclass
@@ -24,4 +40,4 @@ class Hypothesis:
     tokens: list[int]
     score: float
     scores: dict[str, float]
-    words: list[Word] = field(default_factory=list)
+    words: _Words = _Words()

@@ -1,0 +1,236 @@
+"""What an n-gram model and hotwords add to a hypothesis, token by token. Every beam search uses this.
+
+A word is scored when it ends. Until then a hypothesis carries an estimate, so that it competes
+fairly with those at other places in a word. Estimates are gone from the final score.
+"""
+
+import copy
+import math
+from collections.abc import Iterable
+from numbers import Real
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asrkit.errors import UserError
+from asrkit.lm.automaton import ABSENT, ROOT, child, code_points, helper, kernel, new_table
+from asrkit.lm.hotwords import as_phrases, compile_hotwords, fold, match
+from asrkit.lm.ngram import NgramLM, address, load_lm, query
+from asrkit.lm.units import match_units
+from asrkit.text.vocabulary import Vocabulary
+
+HOTWORD_WEIGHT = 6.0
+# An unknown word scores as the rarest known one, less a fixed cost and a share of guessing its letters.
+UNKNOWN_COST, SPELLING_SHARE = 5.0, 0.5
+PARTS = ("lm", "length", "unknown", "hotwords")
+END = -1  # The token that ends the sentence.
+_NONE, _WORD, _CHAR, _TOKEN = range(4)
+_SPACE = ord(" ") + 1
+
+STATE = np.dtype(
+    [
+        *[(part, "f8") for part in PARTS],  # Weighted.
+        ("total", "f8"),  # The parts and the estimates.
+        ("lent", "f8"),  # For a hotword under way, unweighted.
+        ("context", "i4"),  # In the n-gram model.
+        ("prefix", "i4"),  # The current word's node in the lexicon, or ABSENT.
+        ("letters", "i4"),  # In the current word; -1 before the first word.
+        ("phrase", "i4"),  # Among the hotwords.
+    ]
+)
+_LETTER = np.dtype([("symbol", "i4"), ("folded", "i4"), ("unit", "i4")])
+_SETTINGS = np.dtype(
+    [(name, "i8") for name in ("kind", "callback", "end", "unknown", "space", "biased")]
+    + [(name, "f8") for name in ("alpha", "beta", "hotword_weight", "rarest", "to_rarest")]
+    + [(name, "f8") for name in ("unknown_cost", "letter_cost")]
+)
+
+
+class Tables(NamedTuple):
+    """What compiled code needs. Token i spells letters[starts[i + 1] : starts[i + 2]], END included."""
+
+    settings: np.ndarray
+    starts: np.ndarray
+    letters: np.ndarray
+    ngrams: np.ndarray
+    lexicon: np.ndarray
+    hotwords: np.ndarray
+
+
+class Fusion:
+    """A language model and hotwords, weighted and bound to a vocabulary. Cheap to build a second time."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        lm: str | Path | NgramLM | None = None,
+        alpha: float = 0.5,
+        beta: float = 1.0,
+        lm_unit: str = "auto",
+        hotwords: Iterable[str] | None = (),
+        hotword_weight: float = HOTWORD_WEIGHT,
+    ) -> None:
+        for name, value, low in (
+            ("alpha", alpha, 0),
+            ("beta", beta, -100),
+            ("hotword_weight", hotword_weight, -100),
+        ):
+            if not isinstance(value, Real) or not low <= value <= 100:
+                raise UserError(f"{name} must be a number from {low} to 100, not {value!r}")
+        self.lm = None if lm is None else load_lm(lm)
+        spellings = [" ", *("".join(" " if c.isspace() else c for c in s) for s in vocabulary.spellings)]
+        text = "".join(spellings)
+        self._alphabet = frozenset(fold(text[1:]))
+        starts = np.cumsum([0, *map(len, spellings)])
+        letters, settings = np.zeros(len(text), _LETTER), np.zeros(1, _SETTINGS)
+        letters["folded"] = code_points(fold(text))
+        letters["symbol"] = code_points(text)
+        settings["hotword_weight"] = hotword_weight
+        ngrams = lexicon = new_table(0)
+        self._context = ROOT
+        if self.lm is not None:
+            units = match_units(self.lm, tuple(vocabulary.tokens), tuple(spellings[1:]), lm_unit)
+            self._context, end, unknown = self.lm.marks
+            ngrams, lexicon, case = self.lm.table, units.lexicon, fold if units.folded else str
+            letters["symbol"] = code_points(case(text))
+            if units.kind == "char":
+                letters["unit"] = [units.ids.get(character, unknown) for character in case(text)]
+            elif units.kind == "token":
+                for token, spelling, start in zip(vocabulary.tokens, spellings[1:], starts[1:], strict=False):
+                    if spelling:
+                        absent = units.space if spelling == " " else unknown
+                        letters["unit"][start] = units.ids.get(case(token), absent)
+            values = {
+                "kind": {"word": _WORD, "char": _CHAR, "token": _TOKEN}[units.kind]
+                if alpha or beta
+                else _NONE,
+                "end": end,
+                "unknown": unknown,
+                "space": units.space,
+                "alpha": alpha,
+                "beta": beta,
+                "rarest": units.rarest,
+                "to_rarest": units.rarest - ngrams["score"][unknown],
+                "unknown_cost": UNKNOWN_COST,
+                "letter_cost": SPELLING_SHARE * units.letter_cost,
+            }
+            for name, value in values.items():
+                settings[name] = value
+        self.tables = Tables(settings, starts, letters, ngrams, lexicon, lexicon)
+        self._bias(as_phrases(hotwords))
+
+    def with_hotwords(self, hotwords: Iterable[str]) -> "Fusion":
+        """The same with another list in place of its own."""
+        other = copy.copy(self)
+        other._bias(as_phrases(hotwords))
+        return other
+
+    def without_credit(self) -> "Fusion":
+        """The same language model score, in which hotwords count as known words, but earn nothing."""
+        other = self.with_hotwords(self.phrases)
+        other.tables.settings["hotword_weight"] = 0
+        return other
+
+    def _bias(self, phrases: tuple[str, ...]) -> None:
+        self.phrases, settings = phrases, self.tables.settings.copy()
+        values = dict(zip(_SETTINGS.names or (), settings.item(), strict=True))
+        settings["biased"] = self.biased = bool(phrases and values["hotword_weight"])
+        self.tables = self.tables._replace(
+            settings=settings, hotwords=compile_hotwords(phrases, self._alphabet)
+        )
+        self.parts = PARTS[:3] * (self.lm is not None) + PARTS[3:] * self.biased
+        self.active = bool(values["kind"] or self.biased)
+        # About the most that one token gains, for pruning before it is scored.
+        lent = max(values["hotword_weight"], 0) * self.biased
+        self.reach = math.exp(max(values["beta"], 0) + 2 * values["alpha"] + lent / 4)
+        self.start = np.zeros(1, STATE)
+        self.start["context"], self.start["letters"] = self._context, -1
+        table = self.tables.hotwords
+        first = np.flatnonzero((table["symbol"] == _SPACE) & (table["parent"] == ROOT))
+        self.start["phrase"] = first[0] if len(first) else ROOT  # A sentence starts as if after a space.
+
+    def most_per_token(self) -> float:
+        """A bound on what one token, or the end, adds to the parts."""
+        tables, settings = self.tables, self.tables.settings[0]
+        letters = int(np.diff(tables.starts).max())
+        units = {_NONE: 0, _CHAR: letters + 1}.get(settings["kind"], 1)
+        spaces = np.r_[0, np.cumsum(tables.letters["folded"] == _SPACE)]
+        ends = int(np.diff(spaces[tables.starts]).max())
+        nodes = np.flatnonzero(tables.hotwords["score"])
+        credits = np.zeros(len(nodes))
+        while nodes.any():  # Phrases that end one another are credited together.
+            credits, nodes = credits + tables.hotwords["score"][nodes], tables.hotwords["link"][nodes]
+        credit = max(settings["hotword_weight"], 0) * credits.max(initial=0)
+        return float(max(settings["beta"], 0) * max(units, ends) + credit * letters)
+
+    def open(self) -> tuple[Tables, Any]:
+        """The tables for one search, and an object to keep alive for as long as they are in use."""
+        callback = None if self.lm is None else self.lm.callback()
+        if callback is None:
+            return self.tables, None
+        settings = self.tables.settings.copy()
+        settings["callback"] = address(callback)
+        return self.tables._replace(settings=settings), callback
+
+
+@helper
+def extend(tables: Tables, state: Any, token: int) -> None:
+    """Append a token, or END, to a STATE in place."""
+    settings = tables.settings[0]
+    for position in range(tables.starts[token + 1], tables.starts[token + 2]):
+        letter = tables.letters[position]
+        space = letter.folded == _SPACE
+        ends_word = space and state.letters > 0
+        earned = 0.0
+        if settings.biased and (ends_word or not space):
+            state.phrase, earned, state.lent = match(
+                tables.hotwords, np.int64(state.phrase), np.int64(letter.folded)
+            )
+            state.hotwords += settings.hotword_weight * earned
+
+        # Up to three units fall due: a space that was held back, this letter's own, the sentence end.
+        held, unit, cost = 0, np.int64(letter.unit), settings.unknown_cost
+        if settings.kind == _WORD:
+            if ends_word:
+                unit = tables.lexicon[state.prefix].link if state.prefix != ABSENT else 0
+                unit = unit if unit else settings.unknown
+                cost += settings.letter_cost * state.letters
+            elif not space and state.prefix != ABSENT:
+                state.prefix = child(tables.lexicon, np.int64(state.prefix), np.int64(letter.symbol))
+        elif settings.kind == _CHAR:
+            held, unit = settings.space if state.letters == 0 and not space else 0, 0 if space else unit
+        if settings.kind != _NONE and (held or unit or token == END):
+            for turn in range(3 if token == END else 2):
+                due = held if turn == 0 else unit if turn == 1 else settings.end
+                if due:
+                    score, state.context = query(
+                        tables.ngrams, settings.callback, np.int64(state.context), due
+                    )
+                    state.lm += settings.alpha * score
+                    state.length += settings.beta if turn < 2 else 0.0
+                if due == settings.unknown:  # Being listed as a hotword spells it, so that costs nothing.
+                    listed = settings.hotword_weight >= 0 and (earned > 0 or state.lent > 0)
+                    state.unknown += settings.alpha * (settings.to_rarest - (0.0 if listed else cost))
+        if not space:
+            state.letters = state.letters + 1 if state.letters > 0 else 1
+        elif ends_word:
+            state.letters, state.prefix = 0, ROOT
+
+    state.total = state.lm + state.length + state.unknown + state.hotwords
+    if token != END and settings.hotword_weight > 0:
+        state.total += settings.hotword_weight * state.lent
+    if settings.kind == _WORD and state.letters > 0:
+        estimate = settings.rarest
+        if state.prefix != ABSENT:
+            estimate = tables.lexicon[state.prefix].rest
+        elif state.lent == 0:
+            estimate -= settings.unknown_cost + settings.letter_cost * state.letters
+        state.total += settings.alpha * estimate + settings.beta
+
+
+@kernel
+def extend_all(tables: Tables, states: np.ndarray, tokens: np.ndarray) -> None:
+    """Append tokens[i] to states[i]. The caller has checked the tokens."""
+    for i in range(len(states)):
+        extend(tables, states[i], tokens[i])

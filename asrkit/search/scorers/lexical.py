@@ -1,0 +1,75 @@
+"""The n-gram model and hotwords as a scorer for the label-by-label search."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asrkit.lm.fusion import END, HOTWORD_WEIGHT, PARTS, Fusion, extend_all
+from asrkit.lm.ngram import NgramLM
+from asrkit.search.scorers.base import Scorer
+from asrkit.text.vocabulary import Vocabulary
+
+
+class LexicalScorer:
+    """Runs on the host, whichever device the search is on."""
+
+    def __init__(self, fusion: Fusion, columns: int) -> None:
+        self.fusion, self.columns, self.most_per_token = fusion, columns, fusion.most_per_token()
+
+    def start(self, batch: int, beam: int) -> None:
+        self.tables, self.callback = self.fusion.open()
+        self.states = self.fusion.start.repeat(batch * beam)
+
+    def score(self, candidates: Tensor) -> Tensor:
+        states = self.states.repeat(candidates.shape[1])
+        return self._gain(states, self._checked(candidates)).view(candidates.shape)
+
+    def final(self) -> Tensor:
+        return self._gain(self.states.copy(), np.full(len(self.states), END))
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> None:
+        self.states = self.states.take(parents.cpu().numpy())
+        self._gain(self.states, self._checked(tokens))
+
+    def keep(self, rows: Tensor) -> None:
+        self.states = self.states.take(rows.cpu().numpy())
+
+    def headroom(self, labels: int) -> Tensor:
+        estimates = self.states["total"] - sum(self.states[part] for part in PARTS)
+        return torch.from_numpy((labels + 1) * self.most_per_token - estimates).float()
+
+    def _checked(self, tokens: Tensor) -> np.ndarray:
+        columns = tokens.cpu().numpy().flatten()
+        if len(columns) and not 0 <= columns.min() <= columns.max() < self.columns:
+            raise IndexError("a token is outside the vocabulary")
+        return columns
+
+    def _gain(self, states: np.ndarray, tokens: np.ndarray) -> Tensor:
+        if len(states) != len(tokens):
+            raise ValueError(f"{len(tokens)} tokens for {len(states)} hypotheses")
+        before = states["total"].copy()
+        extend_all(self.tables, states, tokens)
+        return torch.from_numpy(states["total"] - before).float()
+
+
+def lexical_scorers(
+    vocabulary: Vocabulary,
+    lm: str | Path | NgramLM | None = None,
+    alpha: float = 0.5,
+    beta: float = 1.0,
+    lm_unit: str = "auto",
+    hotwords: Iterable[str] | None = (),
+    hotword_weight: float = HOTWORD_WEIGHT,
+) -> dict[str, Scorer]:
+    """Scorers with their weights applied: "lm" (with the length bonus and unknown words) and "hotwords"."""
+    fusion = Fusion(vocabulary, lm, alpha, beta, lm_unit, hotwords, hotword_weight)
+    scorers: dict[str, Scorer] = {}
+    if fusion.lm is not None:  # It follows the hotwords too, as a listed word is not an unknown one.
+        scorers["lm"] = LexicalScorer(fusion.without_credit(), len(vocabulary))
+    if fusion.biased:
+        alone = Fusion(vocabulary, hotwords=fusion.phrases, hotword_weight=hotword_weight)
+        scorers["hotwords"] = LexicalScorer(alone, len(vocabulary))
+    return scorers
