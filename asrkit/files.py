@@ -1,6 +1,7 @@
 """Reading users' text files, and writing files that are whole or absent."""
 
 import gzip
+import json
 import lzma
 import os
 import zlib
@@ -55,6 +56,15 @@ def replacing(path: str | Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def write_text(path: str | Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: str | Path, value: object) -> None:
+    write_text(path, json.dumps(value, ensure_ascii=False, indent=1) + "\n")
 
 
 def cache_dir() -> Path:

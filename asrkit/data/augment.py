@@ -29,8 +29,10 @@ class Augmenter:
     impulses: Sequence[Path] = field(default_factory=list)
     reverb_probability: float = 0.0
 
-    def change_speed(self, audio: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        speed = self.speeds[rng.integers(len(self.speeds))]
+    def draw_speed(self, rng: np.random.Generator) -> float:
+        return self.speeds[rng.integers(len(self.speeds))]
+
+    def change_speed(self, audio: np.ndarray, speed: float) -> np.ndarray:
         return audio if speed == 1 else soxr.resample(audio, self.sample_rate * speed, self.sample_rate)
 
     def distort(self, audio: np.ndarray, rng: np.random.Generator) -> np.ndarray:

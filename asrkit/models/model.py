@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from asrkit.data.augment import mask_features
@@ -44,7 +45,7 @@ class Model(nn.Module):
 
     def __init__(self, config: Mapping[str, Any], vocab_size: int, encoder: Builder | None = None) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.vocab_size = config, vocab_size
         self.frontend = _build("front end", FRONTENDS, config["frontend"])
         encoders: Mapping[str, Builder] = {config["encoder"]["type"]: encoder} if encoder else ENCODERS
         self.encoder = _build("encoder", encoders, config["encoder"], self.frontend.output_dim)
@@ -69,6 +70,26 @@ class Model(nn.Module):
 
     def output_lengths(self, samples: Tensor) -> Tensor:
         return self.encoder.output_lengths(self.frontend.output_lengths(samples))
+
+    def training_bytes_per_second(self) -> float:
+        """About how much memory a training pass holds for each second of audio: every layer's output."""
+        sizes: list[int] = []
+
+        def count(_: nn.Module, __: Any, output: Any) -> None:
+            sizes.append((output[0] if isinstance(output, tuple) else output).numel())
+
+        leaves = [module for module in self.modules() if not list(module.children())]
+        hooks = [module.register_forward_hook(count) for module in leaves]
+        was_training = self.training
+        with torch.no_grad():
+            encoded, _ = self.eval().encode(
+                torch.zeros(1, self.sample_rate), torch.tensor([self.sample_rate])
+            )
+        self.train(was_training)
+        for hook in hooks:
+            hook.remove()
+        # Four bytes a value, and as much again for what lies between layers, the heads and the gradients.
+        return 8.0 * (sum(sizes) + 2 * encoded.shape[1] * self.vocab_size)
 
     def encode(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """[B, samples], [B] -> [B, T, D], [B]."""

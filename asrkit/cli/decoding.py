@@ -1,0 +1,110 @@
+"""The arguments that the commands which use a model share."""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from asrkit.errors import UserError, unknown
+from asrkit.files import read_lines
+from asrkit.search.options import SearchOptions
+
+if TYPE_CHECKING:
+    from asrkit.data.corpus import Corpus
+    from asrkit.infer.recognizer import Recognizer
+
+EPILOG = (
+    "settings: search=greedy|beam|attention|rescore|joint, search.beam=10, search.lm=lm.arpa, search.alpha=0.5, "
+    "search.beta=1, search.hotwords=FILE, search.language=NAME, device=cpu, and more in docs/searches.md"
+)
+_SEARCH_TYPES = {f"search.{field.name}": str(field.type) for field in fields(SearchOptions)}
+_KEYS = ["search", "device", "encoder", *_SEARCH_TYPES]
+
+
+@dataclass
+class Arguments:
+    paths: list[str]
+    settings: dict[str, str]
+
+    @property
+    def search(self) -> dict[str, Any]:
+        return {
+            key.removeprefix("search."): _typed(key, value)
+            for key, value in self.settings.items()
+            if key in _SEARCH_TYPES
+        }
+
+    def load(self, model: str) -> tuple["Recognizer", SearchOptions]:
+        search = self.search
+        name = search.pop("name", self.settings.get("search"))
+        SearchOptions().updated({"name": name or "beam", **search})  # Before the slow imports.
+        from asrkit.infer.recognizer import load
+
+        sys.path.append(str(Path.cwd()))
+        recognizer = load(model, self.settings.get("device"), self.settings.get("encoder"))
+        return recognizer, recognizer.options(name, **search)
+
+
+def split_arguments(words: Sequence[str]) -> Arguments:
+    """A word is a setting if it looks like one and is not a file."""
+    arguments = Arguments([], {})
+    for word in words:
+        match = re.fullmatch(r"\+{0,2}([A-Za-z_][\w.]*)=(.*)", word, re.DOTALL | re.ASCII)
+        if not match or (match[1] not in _KEYS and Path(word).exists()):
+            arguments.paths.append(word)
+            continue
+        key = "search.hotwords" if match[1] == "hotwords" else match[1]
+        if key not in _KEYS:
+            raise unknown("setting", key, _KEYS)
+        arguments.settings[key] = re.sub(r"""^(["'])(.*)\1$""", r"\2", match[2])
+    return arguments
+
+
+def read_hotwords(value: str) -> list[str]:
+    """From a file with a word or phrase a line, or a list with commas."""
+    if Path(value).is_file():
+        phrases = list(read_lines(value))
+    elif re.search(r"\.(txt|list|csv|tsv)$|^[.~]*/", value, re.IGNORECASE):
+        raise UserError(f"{value}: no such file of hotwords")
+    else:
+        phrases = [] if value == "null" else [part.strip(" '\"") for part in value.strip("[]").split(",")]
+    return [phrase.strip() for phrase in phrases if phrase.strip()]
+
+
+def _typed(key: str, value: str) -> Any:
+    kind = _SEARCH_TYPES[key]
+    if key == "search.hotwords":
+        return read_hotwords(value)
+    if value == "null" and "None" in kind:
+        return None
+    try:
+        return int(value) if "int" in kind else float(value) if "float" in kind else value
+    except ValueError:
+        raise UserError(f"{key} must be a {'whole ' * ('int' in kind)}number, not '{value}'") from None
+
+
+def add_corpus_arguments(parser: argparse.ArgumentParser, name: str, split: str) -> None:
+    parser.epilog = EPILOG
+    parser.add_argument(
+        "words", nargs="+", metavar=f"MODEL {name} [KEY=VALUE]", help="a model or run folder, and a corpus"
+    )
+    parser.add_argument("--split", default=split, help=f"of a corpus that has several (default: {split})")
+    parser.add_argument("--encoding", default="utf-8", help="of the corpus's text files")
+
+
+def load_with_corpus(args: argparse.Namespace) -> tuple[Arguments, "Recognizer", SearchOptions, "Corpus"]:
+    arguments = split_arguments(args.words)
+    if len(arguments.paths) != 2:
+        raise UserError(f"expected a model and a corpus, but got: {', '.join(arguments.paths) or 'neither'}")
+    recognizer, options = arguments.load(arguments.paths[0])
+    from asrkit.data.importers import load_corpus
+
+    return (
+        arguments,
+        recognizer,
+        options,
+        load_corpus(arguments.paths[1], args.encoding, args.split, recognizer.phones),
+    )

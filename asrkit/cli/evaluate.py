@@ -1,0 +1,28 @@
+"""asrkit evaluate"""
+
+import argparse
+import json
+from pathlib import Path
+
+from asrkit.cli.decoding import add_corpus_arguments, load_with_corpus
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_corpus_arguments(parser, "DATA", "test")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="DIR", help="for hypotheses, alignments and scores"
+    )
+    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    _, recognizer, options, corpus = load_with_corpus(args)
+    from asrkit.infer.evaluation import TestSet
+    from asrkit.report.results import scores, summary, write_results
+
+    if args.output:
+        args.output.mkdir(parents=True, exist_ok=True)  # A folder that cannot be made is better found now.
+    evaluation = TestSet(recognizer, corpus).evaluate(options)
+    if args.output:
+        write_results(evaluation, args.output)
+    print(json.dumps(scores(evaluation), ensure_ascii=False) if args.json else summary(evaluation))

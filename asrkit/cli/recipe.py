@@ -1,0 +1,22 @@
+"""What a recipe's run.py calls: `asrkit train` with its overlay, and a download if it has one."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from asrkit.cli import train
+from asrkit.cli.main import plain_errors
+from asrkit.data.download import download
+
+
+def run_recipe(name: str, urls: Sequence[str] = ()) -> None:
+    parser = argparse.ArgumentParser(description=f"Prepare, train, decode and score the {name} recipe.")
+    train.add_arguments(parser)
+    parser.epilog = f"example: python {sys.argv[0]} corpus=PATH run_dir=exp/{name}"
+    if urls:
+        parser.add_argument("--url", action="append", help="without corpus=, get its archives from here")
+    args = parser.parse_intermixed_args()
+    args.overrides = [f"recipe={name}", *args.overrides]
+    with plain_errors():
+        train.run(args, partial(download, name, args.url or urls) if urls else None)

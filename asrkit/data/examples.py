@@ -1,0 +1,90 @@
+"""Turning a step of the batch plan into tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from asrkit.data.audio import AudioError
+from asrkit.data.augment import Augmenter
+from asrkit.data.cache import AudioCache
+from asrkit.data.corpus import Corpus
+from asrkit.data.plan import Step
+from asrkit.text.normalize import Normalizer
+from asrkit.text.tokenizers import Tokenizer
+
+# The audio may run this much over its stated duration, which the batch was planned for.
+_OVERRUN_FACTOR, _OVERRUN_SECONDS = 1.5, 1.0
+
+
+def frames_needed(labels: Sequence[int]) -> int:
+    """CTC needs a frame for each label, and a blank between equal neighbours."""
+    return len(labels) + sum(a == b for a, b in pairwise(labels))
+
+
+def padded(rows: Sequence[Any], dtype: type) -> tuple[Tensor, Tensor]:
+    """Rows of any length -> [B, longest] with zeros after each, and the lengths [B]."""
+    lengths = [len(row) for row in rows]
+    block: np.ndarray = np.zeros((len(rows), max(lengths)), dtype)
+    for target, row in zip(block, rows, strict=True):
+        target[: len(row)] = row
+    return torch.from_numpy(block), torch.tensor(lengths)
+
+
+@dataclass
+class SpeechExamples:
+    """What an utterance becomes depends on the seed, the step and its slot, never on rank or worker."""
+
+    corpus: Corpus
+    audio: AudioCache
+    normalizer: Normalizer
+    tokenizer: Tokenizer
+    augmenter: Augmenter
+    frames_for: Callable[[Tensor], Tensor] | None  # Samples to encoder frames; None if there is no CTC head.
+    seed: int
+
+    def __call__(self, step: Step, share: slice) -> dict[str, Any]:
+        rate = self.augmenter.sample_rate
+        # One speed for the step, so that its utterances stay alike in length.
+        speed = self.augmenter.draw_speed(np.random.default_rng([self.seed, step.epoch, step.slots[0], 0]))
+        utterances = [self.corpus[int(item)] for item in step.items[share]]
+        texts = self.normalizer.many(utterance.text for utterance in utterances)
+        rows, skipped = [], []
+        for utterance, text, slot in zip(utterances, texts, step.slots[share], strict=True):
+            rng = np.random.default_rng([self.seed, step.epoch, slot, 1])
+            labels = self.tokenizer.encode(text)
+            try:
+                samples = self.audio.read(utterance)
+            except AudioError as error:
+                skipped.append(str(error))
+                continue
+            too_long = len(samples) > (utterance.duration * _OVERRUN_FACTOR + _OVERRUN_SECONDS) * rate
+            if too_long or not self._fits(labels, len(samples)):
+                skipped.append(
+                    f"{utterance.origin}: {utterance.audio} holds {len(samples) / rate:.2f} s, "
+                    f"not the stated {utterance.duration:.2f} s"
+                )
+                continue
+            if self._fits(labels, int(len(samples) / speed) - 1):
+                samples = self.augmenter.change_speed(samples, speed)
+            rows.append((self.augmenter.distort(samples, rng), labels, *self.augmenter.draw_masks(rng)))
+        # A rank with nothing to do still runs a pass, of no weight, to stay in step with the others.
+        filler = (np.zeros(rate, np.float32), [], *self.augmenter.draw_masks(np.random.default_rng(0)))
+        waveforms, targets, times, bands = zip(*(rows or [filler]), strict=True)
+        batch: dict[str, Any] = {"empty": not rows, "skipped": skipped}
+        batch["audio"], batch["lengths"] = padded(waveforms, np.float32)
+        batch["targets"], batch["target_lengths"] = padded(targets, np.int64)
+        batch["time_masks"], batch["band_masks"] = (
+            torch.from_numpy(np.stack(times)),
+            torch.from_numpy(np.stack(bands)),
+        )
+        return batch
+
+    def _fits(self, labels: Sequence[int], samples: int) -> bool:
+        return self.frames_for is None or frames_needed(labels) <= int(
+            self.frames_for(torch.tensor([samples]))
+        )

@@ -1,0 +1,92 @@
+"""Decoding a whole corpus and scoring the result."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+from asrkit.data.audio import AudioError, read_utterance
+from asrkit.data.cache import AudioCache
+from asrkit.data.corpus import Corpus
+from asrkit.infer.recognizer import Encoded, Recognizer, Transcript, refuse_long
+from asrkit.search.options import SearchOptions
+from asrkit.text.scoring import Score, score
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Evaluation:
+    """What one search made of a test set. `hypotheses` are the transcripts, normalised like references."""
+
+    test: "TestSet"
+    options: SearchOptions
+    transcripts: list[Transcript]
+    hypotheses: list[str]
+    score: Score
+    seconds: float  # Reading, encoder and search.
+
+    def by_language(self) -> dict[str, Score]:
+        groups = defaultdict(list)
+        for position, language in enumerate(self.test.corpus.column("language").to_pylist()):
+            groups[language or "unknown"].append(position)
+        if set(groups) == {"unknown"}:
+            return {}
+        return {
+            language: score(
+                [self.test.references[position] for position in positions],
+                [self.hypotheses[position] for position in positions],
+                self.score.phones,
+            )
+            for language, positions in sorted(groups.items())
+        }
+
+
+class TestSet:
+    """A corpus before a recogniser. Nothing is left out: unreadable audio is heard as silence."""
+
+    __test__ = False
+
+    def __init__(self, recognizer: Recognizer, corpus: Corpus, cache: AudioCache | None = None) -> None:
+        self.recognizer, self.corpus, self.cache = recognizer, corpus, cache
+        self.references = [
+            text for chunk in corpus.text_chunks() for text in recognizer.normalizer.many(chunk)
+        ]
+        self.unreadable: dict[str, str] = {}
+        self._kept: list[Encoded] | None = None
+        self._encoder_seconds = 0.0
+        if len(corpus):
+            longest = corpus[int(corpus.durations.argmax())]
+            refuse_long(longest.origin, longest.duration)
+
+    def _waveforms(self) -> Iterator[np.ndarray]:
+        for utterance in self.corpus:
+            try:
+                rate = self.recognizer.model.sample_rate
+                yield self.cache.read(utterance) if self.cache else read_utterance(utterance, rate)
+            except AudioError as error:
+                if utterance.id not in self.unreadable:
+                    log.warning(f"counted as errors: {error}")
+                self.unreadable[utterance.id] = str(error)
+                yield np.zeros(0, np.float32)
+
+    def keep_encoded(self) -> "TestSet":
+        """Run the encoder now, once for all later searches."""
+        started = perf_counter()
+        self._kept = list(self.recognizer.encode(self._waveforms()))
+        self._encoder_seconds = perf_counter() - started
+        return self
+
+    def encoded(self) -> Iterable[Encoded]:
+        return self.recognizer.encode(self._waveforms()) if self._kept is None else self._kept
+
+    def evaluate(self, options: SearchOptions) -> Evaluation:
+        started = perf_counter()
+        transcripts = self.recognizer.decode(self.encoded(), options)
+        seconds = perf_counter() - started + self._encoder_seconds
+        hypotheses = self.recognizer.normalizer.many(transcript.text for transcript in transcripts)
+        result = score(self.references, hypotheses, self.recognizer.phones)
+        return Evaluation(self, options, transcripts, hypotheses, result, seconds)

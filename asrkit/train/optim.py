@@ -1,0 +1,94 @@
+"""Muon for the blocks' matrices and AdamW for the rest, as one optimiser; and the schedule."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from asrkit.models.hardware import has_fast_bfloat16
+
+MOMENTUM = 0.95
+
+
+def learning_rate(step: int, steps: int, peak: float, warmup: float) -> float:
+    """Linear up to `peak` over the `warmup` share of the run, then linear down to nothing."""
+    rising = min(max(1, round(warmup * steps)), steps)
+    return peak * min((step + 1) / rising, (steps - step) / (steps - rising + 1))
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Five Newton-Schulz steps, which bring every singular value near 1. [N, rows, columns]."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = (
+        (x.mT if tall else x)
+        .to(torch.bfloat16 if has_fast_bfloat16(x.device) else torch.float32)
+        .contiguous()
+    )
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.mT if tall else x
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Clips, and leaves everything as it was if the gradient is not finite. `norm` is the latest one's."""
+
+    def __init__(self, model: nn.Module, muon: bool, weight_decay: float, clip: float) -> None:
+        groups = defaultdict(list)
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                in_block = "blocks" in name.split(".")
+                groups[muon and in_block and parameter.ndim == 2, parameter.ndim > 1].append(parameter)
+        super().__init__(
+            [
+                {"params": parameters, "muon": uses_muon, "weight_decay": weight_decay * decays}
+                for (uses_muon, decays), parameters in groups.items()
+            ],
+            {"lr": 0.0},
+        )
+        self.clip, self.norm = clip, 0.0
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        with torch.no_grad():
+            used = [[p for p in group["params"] if p.grad is not None] for group in self.param_groups]
+            self.norm = float(nn.utils.clip_grad_norm_(sum(used, []), self.clip, foreach=True))
+            if math.isfinite(self.norm):
+                for group, parameters in zip(self.param_groups, used, strict=True):
+                    (self._muon if group["muon"] else self._adamw)(
+                        parameters, group["lr"], group["weight_decay"]
+                    )
+        return loss
+
+    def _held(
+        self, parameters: list[Any], name: str, like: Callable[[Tensor], Tensor] = torch.zeros_like
+    ) -> list[Tensor]:
+        for parameter in parameters:
+            if name not in self.state[parameter]:
+                self.state[parameter][name] = like(parameter)
+        return [self.state[parameter][name] for parameter in parameters]
+
+    def _adamw(self, parameters: list[Any], lr: float, decay: float) -> None:
+        means, squares = self._held(parameters, "exp_avg"), self._held(parameters, "exp_avg_sq")
+        steps = self._held(parameters, "steps", lambda parameter: parameter.new_zeros(()))
+        grads = [parameter.grad for parameter in parameters]
+        settings: Any = {"beta1": 0.9, "beta2": 0.98, "eps": 1e-8, "amsgrad": False, "maximize": False}
+        adamw(parameters, grads, means, squares, [], steps, fused=True, lr=lr, weight_decay=decay, **settings)
+
+    def _muon(self, parameters: list[Any], lr: float, decay: float) -> None:
+        by_shape = defaultdict(list)
+        for parameter in parameters:
+            by_shape[parameter.shape].append(parameter)
+        for shape, alike in by_shape.items():
+            grads, momenta = [parameter.grad for parameter in alike], self._held(alike, "momentum")
+            torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
+            updates = orthogonalize(torch.stack(torch._foreach_lerp(grads, momenta, MOMENTUM)))
+            torch._foreach_mul_(alike, 1 - lr * decay)
+            # Scaled to the size of an AdamW update, so that one learning rate serves both.
+            updates = updates.to(alike[0].dtype, memory_format=torch.contiguous_format)
+            torch._foreach_add_(alike, updates.unbind(), alpha=-lr * 0.2 * math.sqrt(max(shape)))

@@ -1,0 +1,54 @@
+"""Error rates on the dev sets during training."""
+
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+
+from asrkit.data.cache import AudioCache
+from asrkit.data.corpus import Corpus
+from asrkit.infer.evaluation import TestSet
+from asrkit.infer.recognizer import Recognizer
+from asrkit.text.scoring import Score
+from asrkit.train.module import gathered
+
+log = logging.getLogger(__name__)
+
+_PATIENCE = 0.3  # Every CTC model emits only blanks at first; past this share of the run it should not.
+
+
+class Validation:
+    """Each rank decodes its own utterances, none twice, so the counts do not depend on the number of ranks."""
+
+    def __init__(
+        self, recognizer: Recognizer, sets: Mapping[str, Corpus], audio: AudioCache, rank: int, ranks: int
+    ) -> None:
+        self.options = recognizer.options().updated({"beam": 1})
+        self.sets = {
+            name: TestSet(recognizer, corpus.select(np.arange(rank, len(corpus), ranks)), audio)
+            for name, corpus in sets.items()
+        }
+        self._diagnosed = False
+
+    def scores(self) -> dict[str, Score]:
+        own = {name: test.evaluate(self.options).score for name, test in self.sets.items()}
+        everyone = gathered(own)
+        return {name: sum((scores[name] for scores in everyone), Score()) for name in own}
+
+    def __call__(self, progress: float) -> dict[str, float]:
+        scores = self.scores()
+        total = sum(scores.values(), Score())
+        chars = total.chars
+        if chars.length and chars.deletions == chars.length and progress > _PATIENCE and not self._diagnosed:
+            self._diagnosed = True
+            log.warning(
+                "the model emits only blanks. It may need more steps (trainer.max_epochs, or a smaller "
+                "data.batch_seconds) or another optim.lr; or the transcripts may not belong to the audio."
+            )
+        metrics = {
+            f"{name}/{rate}": score.counts(rate).rate
+            for name, score in scores.items()
+            for rate in (["per"] if score.phones else ["cer", score.headline])
+        }
+        # Characters are more numerous than words, so they rank checkpoints with less noise.
+        return {**metrics, "error": (total.words if total.phones else chars).rate}

@@ -1,0 +1,3 @@
+defaults: [bilstm, _self_]
+
+ctc_weight: 1.0

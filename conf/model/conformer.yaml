@@ -1,0 +1,5 @@
+defaults: [transformer, _self_]
+
+encoder:
+  type: conformer
+  kernel: auto

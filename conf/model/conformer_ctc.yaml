@@ -1,0 +1,3 @@
+defaults: [conformer, _self_]
+
+ctc_weight: 1.0

@@ -1,0 +1,12 @@
+defaults: [common, _self_]
+
+encoder:
+  type: transformer
+  dim: auto
+  layers: auto
+  heads: auto
+  ff: auto
+  channels: auto  # of the subsampling convolutions
+  stride: auto    # 4, or 2 for transcripts with many labels a second
+  dropout: auto
+  layer_drop: 0.0

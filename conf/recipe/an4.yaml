@@ -1,0 +1,5 @@
+# @package _global_
+data:
+  train: ${corpus}::train
+  test: ${corpus}::test
+  dev_share: 0.08
