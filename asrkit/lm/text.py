@@ -53,10 +53,14 @@ def read_text(
     # Every source is opened now, so that a wrong path is not found only after hours.
     heads, rests = zip(*[_peek(_lines(Path(source), encoding, split)) for source in sources], strict=True)
     normalizer = normalizer or Normalizer.for_corpus(chain(*heads))
-    sample, sentences = _peek(_normalized(chain(*rests), normalizer))
+    sample, sentences = _peek(normalized(chain(*rests), normalizer))
     if not sample:
         raise UserError(f"{', '.join(map(str, sources))}: holds no words")
     return LmText(sentences, normalizer, sample)
+
+
+def normalized(lines: Iterable[str], normalizer: Normalizer) -> Iterator[str]:
+    return chain.from_iterable(filter(None, normalizer.many(chunk)) for chunk in _chunks(lines))
 
 
 def in_units(sentences: Iterable[str], unit: str, tokenizer: Tokenizer | None = None) -> Iterator[str]:
@@ -76,12 +80,19 @@ def in_units(sentences: Iterable[str], unit: str, tokenizer: Tokenizer | None = 
 def encode(sentences: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
     """Each sentence's columns. What the tokenizer lacks is left out, and listed at the end."""
     missing: Counter[str] = Counter()
+    spelled = 0
     for chunk in _chunks(sentences):
         missing += tokenizer.missing(chunk)
-        yield from filter(None, map(tokenizer.encode, chunk))
+        rows = [row for row in map(tokenizer.encode, chunk) if row]
+        spelled += sum(map(len, rows))
+        yield from rows
+        if missing.total() > spelled:
+            break
     if missing:
         shown = ", ".join(f"{unit!r} ({count:,})" for unit, count in missing.most_common(10))
         more = f" and {len(missing) - 10:,} more" if len(missing) > 10 else ""
+        if missing.total() > spelled:
+            raise UserError(f"the model has no tokens for most of this text, such as {shown}{more}")
         log.warning("Left out of the text, because the model has no token for them: %s%s", shown, more)
 
 
@@ -119,10 +130,6 @@ def _transcripts(path: Path, encoding: str, split: str) -> Iterator[str]:
             yield record["text"]
     else:
         yield from chain.from_iterable(load_corpus(path, encoding, split).text_chunks())
-
-
-def _normalized(lines: Iterable[str], normalizer: Normalizer) -> Iterator[str]:
-    return chain.from_iterable(filter(None, normalizer.many(chunk)) for chunk in _chunks(lines))
 
 
 def _chunks(lines: Iterable[str]) -> Iterator[list[str]]:

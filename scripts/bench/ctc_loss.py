@@ -5,6 +5,7 @@ Memory is the peak beyond the logits, so it includes their gradient. On the CPU 
 
 import argparse
 import ctypes
+import os
 import re
 import statistics
 import time
@@ -76,6 +77,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--cpu-time", action="store_true", help="count CPU time, for a busy machine")
     args = parser.parse_args()
+    os.environ["ASRKIT_TRITON"] = "1"  # Without it, CUDA tensors would time torch against itself.
     clock = time.process_time if args.cpu_time else time.perf_counter
     torch.manual_seed(0)
     print(f"{args.device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
