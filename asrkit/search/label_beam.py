@@ -10,8 +10,9 @@ from torch import Tensor
 from asrkit.search.scorers.base import Scorer
 from asrkit.search.scorers.neural import AttentionScorer, Predictor
 
-# Rewards (beta, hotwords) can lift a hypothesis that trails. It is kept while this many labels could do so.
-HORIZON = 24
+# Rewards (beta, hotwords) can lift a hypothesis that trails. The search waits for it while
+# this many more labels could do so, counting on no more than this from one scorer.
+HORIZON, MOST_REWARD = 24, 60.0
 # A vocabulary of up to this many labels, such as an alphabet, is scored whole.
 SMALL_VOCABULARY = 64
 
@@ -29,7 +30,7 @@ class LabelBeam:
     Ending takes no place in the beam: every open hypothesis is also scored as finished. An utterance
     is done when no open hypothesis can overtake its finished ones, whatever else is in the batch.
 
-    `labels` [L] are the columns that may be written, and `limits` [B] the most labels for each utterance.
+    `labels` [L] may be written; `limits` [B], none above `longest`, are the most labels for each utterance.
     Short of its limit, a hypothesis may end only once it has `shortest` labels, and only where the
     decoder scores the end within `end_margin` of its best label.
     """
@@ -48,7 +49,7 @@ class LabelBeam:
     ) -> None:
         self.decoder, self.scorers = decoder, {"attention": decoder, **others}
         self.beam, self.shortest, self.end_margin = beam, shortest, end_margin
-        self.labels, self.limits, self.longest = labels, limits, longest
+        self.labels, self.limits = labels, limits
         batch, device = len(limits), limits.device
         for scorer in self.scorers.values():
             scorer.start(batch, beam)
@@ -88,7 +89,10 @@ class LabelBeam:
         for scorer in scorers:
             scorer.advance(parents.flatten(), tokens.flatten())
             room = scorer.headroom(HORIZON)
-            scores = scores + (room.to(device).view_as(scores) if isinstance(room, Tensor) else room)
+            if isinstance(room, Tensor):
+                scores = scores + room.to(device).view_as(scores).clamp(max=MOST_REWARD)
+            elif room:
+                scores = scores + min(room, MOST_REWARD)
 
         self.done |= full[:, 0] | (scores.amax(1) <= best_scores[:, -1])
         self.parts.copy_(_rows(grown, chosen).masked_fill_(self.done[:, None, None], -torch.inf))

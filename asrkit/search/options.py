@@ -1,5 +1,6 @@
 """The settings of a search, as `search.NAME=...` gives them."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -54,6 +55,11 @@ class SearchOptions:
             ("end_margin", 0, 1000),
         ]:
             self._check_number(name, (int, float), "a number", low, high)
+        for name in ("lm", "neural_lm"):
+            if not isinstance(getattr(self, name), str | os.PathLike | None):
+                raise UserError(f"search.{name} must be a path, not {getattr(self, name)!r}")
+        if self.min_labels > self.max_labels:
+            raise UserError("search.min_labels cannot be above search.max_labels")
         if self.hotword_weight is not None:
             self._check_number("hotword_weight", (int, float), "a number", 0, 100)
 

@@ -2,26 +2,30 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from itertools import pairwise
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asrkit.errors import UserError
+from asrkit.kernels import use_triton
 from asrkit.lm.neural import NeuralLm, load_neural_lm
 from asrkit.models.layers import valid_frames
 from asrkit.search.ctc_decoder import CtcDecoder
+from asrkit.search.ctc_frames import as_frames, shortlist
 from asrkit.search.forced import attended_words, attention_scores, lm_scores
 from asrkit.search.label_beam import LabelBeam
 from asrkit.search.options import SearchOptions
+from asrkit.search.replay import FRAME_BUCKET, run_replayed
 from asrkit.search.result import Hypothesis
 from asrkit.search.scorers.base import Scorer
 from asrkit.search.scorers.ctc_prefix import CtcPrefixScorer
+from asrkit.search.scorers.lexical import lexical_scorers
 from asrkit.search.scorers.neural import AttentionScorer, NeuralLmScorer
-from asrkit.search.timing import timed_words
+from asrkit.search.timing import align_words
 from asrkit.text.vocabulary import Vocabulary
 
 # Hypotheses searched at once, which bounds memory whatever the batch and the beam.
@@ -66,10 +70,8 @@ class Searcher:
             lm = _neural_lm(folder, stamps, tuple(vocabulary.tokens), self.device)
             self.neural_lm = lm if options.neural_weight else None
 
-        lexical: dict[str, Any] = {
-            name: getattr(options, name)
-            for name in ("lm", "alpha", "beta", "lm_unit", "hotwords", "hotword_weight")
-        }
+        names = ("lm", "alpha", "beta", "lm_unit", "hotwords", "hotword_weight")
+        lexical = {name: value for name in names if (value := getattr(options, name)) is not None}
         self.lexical: dict[str, Scorer] = {}
         if options.name not in ("attention", "joint"):
             rescored = options.name == "rescore" or self.neural_lm is not None
@@ -78,8 +80,6 @@ class Searcher:
                 vocabulary, beam=options.beam, nbest=nbest, frame_seconds=frame_seconds, **lexical
             )
         elif options.lm is not None or options.hotwords:
-            from asrkit.search.scorers.lexical import lexical_scorers
-
             self.lexical = lexical_scorers(vocabulary, **lexical)
 
     @torch.inference_mode()
@@ -118,20 +118,18 @@ class Searcher:
             lists = self.decoder.decode_batch(arrays, workers=torch.get_num_threads())
             return self._rescored(lists, encoded, lengths)
 
-        lists = self._label_search(encoded, lengths, max(frames), log_probs)
+        lists = self._label_search(encoded, lengths, log_probs)
+        spelling = self.vocabulary, self.frame_seconds
         for i, nbest in enumerate(lists):
-            for hypothesis in nbest:
-                tokens = hypothesis.tokens
-                if arrays and len(tokens) + sum(a == b for a, b in pairwise(tokens)) <= frames[i]:
-                    hypothesis.words = timed_words(tokens, arrays[i], self.vocabulary, self.frame_seconds)
-                else:
-                    hypothesis.words = attended_words(
-                        self.heads["attention"],
-                        encoded[i, : frames[i]],
-                        tokens,
-                        self.vocabulary,
-                        self.frame_seconds,
-                    )
+            if arrays:
+                # Words are aligned when first read. Until then they hold on to a shortlist, not all of [T, V].
+                likely = shortlist(as_frames(arrays[i], len(self.vocabulary)), most=32, margin=20.0)
+                for hypothesis in nbest:
+                    hypothesis.words = partial(align_words, hypothesis.tokens, likely, *spelling)
+            else:
+                head, heard = self.heads["attention"], encoded[i, : frames[i]]
+                for hypothesis in nbest:
+                    hypothesis.words = attended_words(head, heard, hypothesis.tokens, *spelling)
         return lists
 
     def _rescored(
@@ -155,9 +153,17 @@ class Searcher:
         return [sorted(nbest, key=lambda hypothesis: -hypothesis.score)[: options.nbest] for nbest in lists]
 
     def _label_search(
-        self, encoded: Tensor, lengths: Tensor, most_frames: int, log_probs: Tensor | None
+        self, encoded: Tensor, lengths: Tensor, log_probs: Tensor | None
     ) -> list[list[Hypothesis]]:
         options, others = self.options, dict(self.lexical)
+        # The n-gram and hotwords keep their state on the host, where a graph cannot follow.
+        replayed = encoded.is_cuda and use_triton() and not others
+        if replayed:
+            padding = (0, 0, 0, -encoded.shape[1] % FRAME_BUCKET)
+            encoded, log_probs = (
+                F.pad(encoded, padding),
+                None if log_probs is None else F.pad(log_probs, padding),
+            )
         ctc_weight = options.ctc_weight if options.name == "joint" else 0.0
         if ctc_weight and log_probs is not None:
             others["ctc"] = CtcPrefixScorer(log_probs, lengths, ctc_weight)
@@ -165,7 +171,7 @@ class Searcher:
             others["neural_lm"] = NeuralLmScorer(self.neural_lm, options.neural_weight)
         # CTC needs a frame for each label. Alone, the decoder may write more, as fast speech in letters needs.
         rate = 1.0 if ctc_weight else 1.5
-        longest = min(int(rate * most_frames), options.max_labels)
+        longest = min(int(rate * encoded.shape[1]), options.max_labels)
         search = LabelBeam(
             AttentionScorer(self.heads["attention"], encoded, lengths, 1 - ctc_weight),
             others,
@@ -183,5 +189,5 @@ class Searcher:
                 Hypothesis(self.vocabulary.text(tokens), tokens, sum(parts.values()), parts)
                 for tokens, parts in nbest or [([], {"attention": -math.inf})]
             ]
-            for nbest in search.run()
+            for nbest in (run_replayed(search) if replayed else search.run())
         ]

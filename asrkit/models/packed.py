@@ -1,0 +1,43 @@
+"""Linear layers for inference on x86: oneDNN with weights laid out ahead of time, still in float32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Below this many multiplications, oneDNN's cost for each call outweighs its speed.
+LEAST_WORK = 1 << 19
+
+
+class PackedLinear(nn.Linear):
+    """Keeps a second, packed copy of its weight, made at first use and again when the weight changes."""
+
+    _packed: tuple[tuple[int, int], Tensor] | None = None
+
+    def forward(self, input: Tensor) -> Tensor:
+        if (
+            torch.is_grad_enabled()
+            or torch.compiler.is_compiling()
+            or torch.jit.is_tracing()
+            or not input.is_cpu
+            or input.dtype != torch.float32
+            or input.numel() * self.out_features < LEAST_WORK
+            or torch.is_autocast_enabled("cpu")
+        ):
+            return super().forward(input)
+        weight = self.weight
+        stamp = (weight.data_ptr(), 0 if weight.is_inference() else weight._version)
+        if self._packed is None or self._packed[0] != stamp:
+            self._packed = stamp, torch.ops.mkldnn._reorder_linear_weight(weight.detach(), None)
+        return torch.ops.mkldnn._linear_pointwise(input, self._packed[1], self.bias, "none", [], "")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_packed": None}  # A packed tensor cannot be copied.
+
+
+def pack_linears(model: nn.Module) -> None:
+    """Speed up a model that has finished training. Its parameters and their names stay as they are."""
+    if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+        for module in model.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = PackedLinear

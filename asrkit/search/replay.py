@@ -1,0 +1,80 @@
+"""Running the label search by replaying its step as a CUDA graph. This has not yet run on a GPU."""
+
+import copy
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from asrkit.search.label_beam import Finished, LabelBeam
+from asrkit.search.scorers.neural import FIRST_CAPACITY
+
+# Callers pad to a multiple of this many frames, so that few shapes occur.
+FRAME_BUCKET = 64
+MOST_GRAPHS = 8
+
+Step = Callable[[], None]
+# A graph is bound to the tensors of the search that it was captured on, so the two are kept together.
+_graphs: OrderedDict[Hashable, tuple[LabelBeam, Step]] = OrderedDict()
+_lock = threading.Lock()
+
+
+def capture(step: Step) -> Step:
+    """Record a step without running it."""
+    graph = torch.cuda.CUDAGraph()
+    # Autocast's cached weights would be freed while the graph still reads them.
+    uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
+    with uncached, torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        step()
+    return graph.replay
+
+
+def _flat(values: Iterable[object]) -> Iterator[object]:
+    for value in values:
+        yield from _flat(value) if isinstance(value, list | tuple) else [value]
+
+
+def _state(search: LabelBeam) -> tuple[list[Tensor], Hashable]:
+    """A search's tensors, and all else that a recorded step depends on."""
+    tensors, fixed = [], [*map(str, search.scorers)]
+    for value in _flat(list(vars(part).values()) for part in (search, *search.scorers.values())):
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            fixed.append(f"{value.shape} {value.dtype} {value.device}")
+        elif isinstance(value, nn.Module):
+            fixed.append(str([weight.data_ptr() for weight in value.parameters()]))
+        elif isinstance(value, int | float):
+            fixed.append(str(value))
+    return tensors, tuple(fixed)
+
+
+def run_replayed(search: LabelBeam, capture: Callable[[Step], Step] = capture) -> list[list[Finished]]:
+    """What `search.run()` returns. All of its scorers must keep their state on the device."""
+    steps, window = 0, FIRST_CAPACITY
+    with _lock:
+        while True:
+            search.decoder.reserve(window)
+            tensors, key = _state(search)
+            if key in _graphs:
+                _graphs.move_to_end(key)
+                search, replay = _graphs[key]
+                for held, tensor in zip(_state(search)[0], tensors, strict=True):
+                    held.copy_(tensor)
+            else:
+                search.step()  # Kernels are compiled and libraries set up outside the capture.
+                steps += 1
+                replay = capture(search.step)
+                _graphs[key] = search, replay
+                if len(_graphs) > MOST_GRAPHS:
+                    _graphs.popitem(last=False)
+            while not (done := search.done.all().item()) and steps < window:
+                replay()
+                steps += 1
+            if done:
+                return list(search.finished())
+            # The cache is full. A copy of the search gets the larger one; the graph keeps its own.
+            search, window = copy.copy(search), 2 * window
+            search.decoder = copy.copy(search.decoder)
+            search.scorers = {**search.scorers, "attention": search.decoder}

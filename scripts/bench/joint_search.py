@@ -1,0 +1,141 @@
+"""Joint CTC/attention search against ESPnet's, from features to tokens, encoder included.
+
+Both sides are the AISHELL Conformer (12 x 256, FF 2048, 6 decoder layers, 4,233 tokens) with random
+weights, beam 10, a shortlist of 15, CTC weight 0.5, exact prefix scores and a forced number of steps.
+The peer is ESPnet 202611 or later, which batches utterances:
+
+    pip install --no-deps --ignore-requires-python "espnet>=202611" typeguard humanfriendly \\
+        torch_complex configargparse opt_einsum librosa editdistance kaldiio
+"""
+
+import argparse
+import logging
+import time
+
+import torch
+from espnet2.asr.ctc import CTC
+from espnet2.asr.decoder.transformer_decoder import TransformerDecoder
+from espnet2.asr.encoder.conformer_encoder import ConformerEncoder
+from espnet2.legacy.nets.batch_beam_search import BatchBeamSearch
+from espnet2.legacy.nets.scorers.ctc import CTCPrefixScorer
+
+from asrkit.kernels import use_triton
+from asrkit.models.model import Model
+from asrkit.models.packed import pack_linears
+from asrkit.search.options import SearchOptions
+from asrkit.search.searches import Searcher
+from asrkit.text.vocabulary import Vocabulary
+
+TOKENS, BEAM = 4233, 10
+CASES = [(4.5, 16), (15.0, 50)]  # Seconds of audio, and steps.
+
+
+def millions(*modules):
+    return sum(weight.numel() for module in modules for weight in module.parameters()) / 1e6
+
+
+def espnet(device):
+    encoder = ConformerEncoder(
+        80,
+        output_size=256,
+        attention_heads=4,
+        linear_units=2048,
+        num_blocks=12,
+        macaron_style=True,
+        rel_pos_type="latest",
+        cnn_module_kernel=15,
+    )
+    decoder = TransformerDecoder(TOKENS, 256, attention_heads=4, linear_units=2048, num_blocks=6)
+    ctc, end = CTC(TOKENS, 256), TOKENS - 1
+    search = BatchBeamSearch(
+        {"decoder": decoder, "ctc": CTCPrefixScorer(ctc, end)},
+        {"decoder": 0.5, "ctc": 0.5},
+        BEAM,
+        TOKENS,
+        sos=end,
+        eos=end,
+        pre_beam_score_key="full",
+    )
+    for module in (encoder, decoder, ctc, search):
+        module.to(device).eval()
+
+    def decode(features, lengths, steps):
+        encoded, lengths, _ = encoder(features, lengths)
+        lists = search(encoded, maxlenratio=-steps, minlenratio=1 - steps, x_lengths=lengths)
+        return [len(nbest[0].yseq) - 2 for nbest in lists]
+
+    return decode, millions(encoder, decoder, ctc)
+
+
+def asrkit(device):
+    config = {
+        "frontend": {"type": "log_mel"},
+        "encoder": {"type": "conformer", "dim": 256, "layers": 12, "ff": 2048, "channels": 256},
+        "heads": {"ctc": {"weight": 0.3}, "attention": {"weight": 0.7, "layers": 6, "ff": 2048}},
+    }
+    model = Model(config, TOKENS).to(device).eval()
+    pack_linears(model)  # As asrkit.load does.
+    vocabulary = Vocabulary(["<blank>"] + [f"▁{i}" for i in range(1, TOKENS)])
+    searchers = {
+        steps: Searcher(
+            dict(model.heads.items()),
+            vocabulary,
+            model.frame_seconds,
+            SearchOptions("joint", BEAM, min_labels=steps, max_labels=steps),
+        )
+        for _, steps in CASES
+    }
+
+    def decode(features, lengths, steps):
+        return [len(nbest[0].tokens) for nbest in searchers[steps](*model.encoder(features, lengths))]
+
+    return decode, millions(model)
+
+
+def speed(decode, batch, seconds, steps, device, repeats, clock):
+    """Seconds of audio per second, in the fastest of `repeats` runs after one to warm up."""
+    features = torch.randn(batch, int(100 * seconds), 80, device=device)
+    lengths = torch.full((batch,), features.shape[1], device=device)
+    times = []
+    for _ in range(1 + repeats):
+        start = clock()
+        written = decode(features, lengths, steps)  # Reading the tokens waits for the device.
+        times.append(clock() - start)
+        assert all(steps - 1 <= count <= steps for count in written), written
+    return batch * seconds / min(times[1:])
+
+
+@torch.inference_mode()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--batches", type=int, nargs="+", help="default: 1 4 8 on a CPU, 1 64 on a GPU")
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread of a busy machine")
+    args = parser.parse_args()
+    device, clock = torch.device(args.device), time.process_time if args.cpu_time else time.perf_counter
+    batches = args.batches or ([1, 4, 8] if device.type == "cpu" else [1, 64])
+
+    logging.disable(logging.WARNING)  # ESPnet warns of every hypothesis that is made to end.
+    torch.manual_seed(0)
+    with torch.inference_mode(False):
+        (theirs, their_size), (ours, our_size) = espnet(device), asrkit(device)
+    print(f"ESPnet {their_size:.1f} M and asrkit {our_size:.1f} M parameters, both in float32, on {device}")
+    print(f"threads: {torch.get_num_threads()}; Triton and graphs: {use_triton() and device.type == 'cuda'}")
+    print("Seconds of audio per second:")
+    print(f"{'audio':>6} {'steps':>5} {'batch':>5} {'ESPnet':>8} {'asrkit':>8} {'ratio':>6}")
+    for seconds, steps in CASES:
+        rows = {}
+        for batch in batches:
+            rows[batch] = [
+                speed(side, batch, seconds, steps, device, args.repeats, clock) for side in (theirs, ours)
+            ]
+        rows["best"] = [max(column) for column in zip(*rows.values(), strict=True)]
+        for batch, (peer, own) in rows.items():
+            print(
+                f"{seconds:5.1f}s {steps:5} {batch:>5} {peer:8.1f} {own:8.1f} {own / peer:5.1f}x", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()
