@@ -274,7 +274,7 @@ def label_beam(heads, lm, encoded, lengths):
 
 
 class Recorder(TorchDispatchMode):
-    """Stands in for a CUDA graph: it repeats the recorded operators on the same tensors, without the Python."""
+    """Stands in for a CUDA graph: it repeats recorded operators on the same tensors, without the Python."""
 
     def __init__(self, step):
         super().__init__()

@@ -69,7 +69,7 @@ class SearchOptions:
             raise UserError(f"search.{name} must be {kind} from {low} to {high}, not {value!r}")
 
     def check_fit(self, heads: Sequence[str]) -> None:
-        """Refuse a search that a model with these heads cannot run, or that would ignore an LM or hotwords."""
+        """Refuse a search that these heads cannot run, or that would ignore an LM or hotwords."""
         fitting = fitting_searches(heads)
         if self.name not in fitting:
             missing = " and ".join(head for head in SEARCHES[self.name] if head not in heads)

@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from asrkit.kernels import use_triton
 from asrkit.lm.neural import NeuralLm, load_neural_lm
 from asrkit.models.layers import valid_frames
 from asrkit.search.ctc_decoder import CtcDecoder
-from asrkit.search.ctc_frames import as_frames, shortlist
+from asrkit.search.ctc_frames import CHOICE, Shortlist
 from asrkit.search.forced import attended_words, attention_scores, lm_scores
 from asrkit.search.label_beam import LabelBeam
 from asrkit.search.options import SearchOptions
@@ -30,6 +31,8 @@ from asrkit.text.vocabulary import Vocabulary
 
 # Hypotheses searched at once, which bounds memory whatever the batch and the beam.
 MOST_ROWS = {"cpu": 320, "cuda": 1280}
+# Tokens kept for each frame, to align words with.
+LISTED = 8
 
 
 @lru_cache(maxsize=2)
@@ -105,32 +108,37 @@ class Searcher:
                 "the encoder's output is not finite: the model's weights or the audio are damaged"
             )
 
-        log_probs, arrays = None, []
-        if "ctc" in self.heads:
-            log_probs = self.heads["ctc"].log_probs(encoded)
-            if len(self.banned):
-                log_probs = log_probs.index_fill_(2, self.banned, -torch.inf).log_softmax(2)
-            arrays = [array[:count] for array, count in zip(log_probs.cpu().numpy(), frames, strict=True)]
-
+        log_probs = self.heads["ctc"].log_probs(encoded) if "ctc" in self.heads else None
+        if log_probs is not None and len(self.banned):
+            log_probs = log_probs.index_fill_(2, self.banned, -torch.inf).log_softmax(2)
+        if log_probs is None or name in ("attention", "joint"):
+            lists = self._label_search(encoded, lengths, log_probs)
+            self._add_words(lists, encoded, frames, log_probs)
+            return lists
+        arrays = [array[:count] for array, count in zip(log_probs.cpu().numpy(), frames, strict=True)]
         if name == "greedy":
             return [[self.decoder.greedy(array)] for array in arrays]
-        if name in ("beam", "rescore"):
-            lists = self.decoder.decode_batch(arrays, workers=torch.get_num_threads())
-            return self._rescored(lists, encoded, lengths)
+        return self._rescored(self.decoder.decode_batch(arrays, torch.get_num_threads()), encoded, lengths)
 
-        lists = self._label_search(encoded, lengths, log_probs)
+    def _add_words(
+        self, lists: list[list[Hypothesis]], encoded: Tensor, frames: list[int], log_probs: Tensor | None
+    ) -> None:
         spelling = self.vocabulary, self.frame_seconds
+        if log_probs is None:
+            for nbest, heard, count in zip(lists, encoded, frames, strict=True):
+                for found in nbest:
+                    found.words = attended_words(
+                        self.heads["attention"], heard[:count], found.tokens, *spelling
+                    )
+            return
+        # Words are aligned when first read, from the few tokens of each frame that leave the device.
+        scores, columns = (x.cpu().numpy() for x in log_probs.topk(min(LISTED, log_probs.shape[2])))
         for i, nbest in enumerate(lists):
-            if arrays:
-                # Words are aligned when first read. Until then they hold on to a shortlist, not all of [T, V].
-                likely = shortlist(as_frames(arrays[i], len(self.vocabulary)), most=32, margin=20.0)
-                for hypothesis in nbest:
-                    hypothesis.words = partial(align_words, hypothesis.tokens, likely, *spelling)
-            else:
-                head, heard = self.heads["attention"], encoded[i, : frames[i]]
-                for hypothesis in nbest:
-                    hypothesis.words = attended_words(head, heard, hypothesis.tokens, *spelling)
-        return lists
+            choices = np.empty(scores[i, : frames[i]].shape, CHOICE)
+            choices["token"], choices["p"] = columns[i, : frames[i]], np.exp(scores[i, : frames[i]].clip(-25))
+            likely = Shortlist(np.arange(frames[i] + 1) * scores.shape[2], choices.ravel())
+            for found in nbest:
+                found.words = partial(align_words, found.tokens, likely, *spelling)
 
     def _rescored(
         self, lists: list[list[Hypothesis]], encoded: Tensor, lengths: Tensor
@@ -169,7 +177,7 @@ class Searcher:
             others["ctc"] = CtcPrefixScorer(log_probs, lengths, ctc_weight)
         if self.neural_lm is not None:
             others["neural_lm"] = NeuralLmScorer(self.neural_lm, options.neural_weight)
-        # CTC needs a frame for each label. Alone, the decoder may write more, as fast speech in letters needs.
+        # CTC needs a frame for each label. Alone, the decoder may write more, for fast speech in letters.
         rate = 1.0 if ctc_weight else 1.5
         longest = min(int(rate * encoded.shape[1]), options.max_labels)
         search = LabelBeam(

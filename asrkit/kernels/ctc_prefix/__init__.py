@@ -36,7 +36,7 @@ def extend_by_sums(entries: Tensor, labels: Tensor, blanks: Tensor) -> Tensor:
     """The same in closed form, for any device."""
 
     def run(entering: Tensor, staying: Tensor) -> Tensor:
-        # y[t + 1] = (y[t] + entering[t]) * staying[t]. The running product is divided out, so it must not be 0.
+        # y[t + 1] = (y[t] + entering[t]) * staying[t]. The running product is a divisor, so never 0.
         staying = staying.double().clamp(min=-1e6)
         product = staying.cumsum(1)
         return F.pad(product + (entering - product + staying).logcumsumexp(1), (1, 0), value=-torch.inf)

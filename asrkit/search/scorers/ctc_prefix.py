@@ -9,7 +9,7 @@ from asrkit.models.layers import valid_frames
 
 
 class CtcPrefixScorer:
-    """A candidate's score is one sum over its parent's state. Only survivors need the recurrence over time."""
+    """A candidate's score is one sum over its parent's state. Only survivors need the recurrence."""
 
     def __init__(self, log_probs: Tensor, lengths: Tensor, weight: float = 1.0) -> None:
         """`log_probs` is [B, T, V] in float32, with the blank in column 0. `weight` is above zero."""
