@@ -27,9 +27,13 @@ def frames_needed(labels: Sequence[int]) -> int:
 
 
 def padded(rows: Sequence[Any], dtype: type) -> tuple[Tensor, Tensor]:
-    """Rows of any length -> [B, longest] with zeros after each, and the lengths [B]."""
+    """Rows of any length -> [B, width] with zeros after each, and the lengths [B].
+
+    Widths come from a short list, at most an eighth apart, because kernels are compiled for each shape.
+    """
     lengths = [len(row) for row in rows]
-    block: np.ndarray = np.zeros((len(rows), max(lengths)), dtype)
+    unit = 1 << max(max(lengths).bit_length() - 4, 3)
+    block: np.ndarray = np.zeros((len(rows), -(-max(lengths) // unit) * unit), dtype)
     for target, row in zip(block, rows, strict=True):
         target[: len(row)] = row
     return torch.from_numpy(block), torch.tensor(lengths)

@@ -30,7 +30,7 @@ class LogMel(nn.Module):
         banks, _ = get_mel_banks(mels, self.points, sample_rate, 20.0, 0.0, 100.0, -500.0, 1.0)
         # Kaldi works on 16-bit sample values.
         window = torch.hann_window(self.width, periodic=False) ** 0.85 * 32768
-        self.register_buffer("window", window, persistent=False)
+        self.register_buffer("window", F.pad(window, (0, self.points - self.width)), persistent=False)
         self.register_buffer("banks", F.pad(banks, (0, 1)).T.contiguous(), persistent=False)
         self.register_buffer("mean", torch.zeros(mels))
         self.register_buffer("std", torch.ones(mels))
@@ -45,8 +45,10 @@ class LogMel(nn.Module):
             means = audio.unfold(1, self.width, self.hop).mean(2, keepdim=True)
             # The window is zero at a frame's first sample, so one pass can emphasise every frame.
             emphasised = audio.add(F.pad(audio, (1, -1)), alpha=-PREEMPHASIS)
-            frames = emphasised.unfold(1, self.width, self.hop) - (1 - PREEMPHASIS) * means
-            spectrum = torch.view_as_real(torch.fft.rfft(frames.mul_(self.window), self.points)).square_()
+            emphasised = F.pad(emphasised, (0, self.points - self.width))
+            frames = emphasised.unfold(1, self.points, self.hop).clone(memory_format=torch.contiguous_format)
+            frames.sub_((1 - PREEMPHASIS) * means).mul_(self.window)
+            spectrum = torch.view_as_real(torch.fft.rfft(frames)).square_()
             power = spectrum[..., 0] + spectrum[..., 1]
             return (power @ self.banks).clamp_(min=torch.finfo(torch.float32).eps).log_()
 

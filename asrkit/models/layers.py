@@ -43,6 +43,16 @@ def rotate(x: Tensor, by: Rotation) -> Tensor:
     return torch.addcmul(x * cos.to(x.dtype), x.roll(x.shape[-1] // 2, -1), sin.to(x.dtype))
 
 
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """Scaled dot-product attention over [B, H, T, size]. `mask` is True where a key counts."""
+    if not (queries.device.type == "cpu" and queries.dtype == torch.bfloat16 and queries.requires_grad):
+        return F.scaled_dot_product_attention(queries, keys, values, mask)
+    # On a CPU the fused kernel's bfloat16 backward pass is several times slower than plain products.
+    bias = torch.zeros_like(mask, dtype=queries.dtype).masked_fill_(~mask, -torch.inf)
+    scores = (queries * queries.shape[-1] ** -0.5) @ keys.mT
+    return (scores + bias).softmax(-1) @ values
+
+
 class Dropout(nn.Dropout):
     """Dropout that draws a byte, not a float, for each value: on a CPU the draws are most of the cost."""
 
@@ -83,5 +93,5 @@ class SelfAttention(nn.Module):
         if cache is not None:
             keys, values = with_history(keys, cache, "keys", 2), with_history(values, cache, "values", 2)
         return self.out(
-            F.scaled_dot_product_attention(queries, keys, values, mask).transpose(1, 2).flatten(2)
+            attend(queries, keys, values, mask).transpose(1, 2).flatten(2)
         )

@@ -16,7 +16,7 @@ from torch import nn
 
 from asrkit.data.plan import BatchPlan
 from asrkit.errors import UserError
-from asrkit.models.hardware import has_fast_bfloat16
+from asrkit.models.hardware import has_fast_bfloat16, tune_process_for_training
 from asrkit.train.checkpoints import Checkpoints, average
 from asrkit.train.module import Trainee, Validate, gathered
 from asrkit.train.steps import Examples, Passes, Schedule, Steps
@@ -38,6 +38,7 @@ def _launched_layout() -> tuple[int | str, int]:
 
 def make_trainer(settings: Mapping[str, Any]) -> lightning.Trainer:
     """From the `trainer` settings. It is made first, because it knows this process's rank."""
+    tune_process_for_training()
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
