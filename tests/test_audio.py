@@ -93,6 +93,16 @@ def test_files_written_to_a_pipe_have_their_true_length(tmp_path, options):
     assert probe(path).duration == pytest.approx(heard, abs=0.01)
 
 
+@needs_ffmpeg
+def test_files_joined_end_to_end_are_read_whole_or_refused(tmp_path):
+    for name in ("mp3", "opus"):
+        parts = [encode(tmp_path, f"{n}.{name}", 2).read_bytes() for n in range(2)]
+        (tmp_path / f"joined.{name}").write_bytes(b"".join(parts))
+    assert len(read_audio(tmp_path / "joined.mp3", 16000)) / 16000 == pytest.approx(4, abs=0.25)
+    with pytest.raises(AudioError, match="several Ogg streams"):
+        read_audio(tmp_path / "joined.opus", 16000)
+
+
 def test_an_mp3_cut_in_half_has_half_its_stated_length(tmp_path):
     path = tmp_path / "a.mp3"
     soundfile.write(path, sweep(6), 16000, bitrate_mode="CONSTANT", compression_level=0.5)

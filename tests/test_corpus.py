@@ -32,6 +32,7 @@ UTTERANCES = [
 def test_selecting_and_joining_equal_the_same_on_lists(indices, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(corpus_module, "BLOCK_ROWS", 4)
+        patch.setattr(corpus_module, "RESIDENT_BLOCKS", 1)
         base = Corpus.from_utterances(UTTERANCES)
         corpus = Corpus.concat([base.select(range(10, -1, -1)), base]).select(indices)
         mask = data.draw(st.lists(st.booleans(), min_size=len(indices), max_size=len(indices)))

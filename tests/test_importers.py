@@ -132,12 +132,15 @@ def test_other_commands_are_refused(command):
 
 TABLES = {
     "plain.csv": 'audio,text\na.wav,"null, NA"\nb.wav,NA\n',
-    "excel.csv": "\ufeffMy corpus;;\r\n;;\r\nFile Name;Duration;Transcript\r\na.wav;1,0;null, NA\r\n;;\r\nb.wav;500;NA\r\n",
+    "excel.csv": "\ufeffMy corpus;;\r\n;;\r\nFile Name;Duration;Transcript\r\n"
+    "a.wav;1,0;null, NA\r\n;;\r\nb.wav;500;NA\r\n",
     "sep.csv": "sep=;\nsentence;path\nnull, NA;.\\a.wav\nNA;b.wav\n",
     "tabs.txt": 'path\tsentence\ta\na.wav\t"null, NA"\nb.wav\tNA\t\n',
     "metadata.csv": 'file_name,transcription\na.wav,"null, NA"\nb.wav,NA\n',
-    "speechbrain.csv": 'ID,duration,wav,start,stop,wrd\na,0.9,$data_root/a.wav,0,14400,"null, NA"\nb,0.5,b.wav,0,8000,NA\n',
-    "nemo.json": '{"audio_filepath": "a.wav", "duration": 0.9, "text": "null, NA"}\n\n{"audio_filepath": "b.wav", "text": "NA"}',
+    "speechbrain.csv": "ID,duration,wav,start,stop,wrd\n"
+    'a,0.9,$data_root/a.wav,0,14400,"null, NA"\nb,0.5,b.wav,0,8000,NA\n',
+    "nemo.json": '{"audio_filepath": "a.wav", "duration": 0.9, "text": "null, NA"}\n\n'
+    '{"audio_filepath": "b.wav", "text": "NA"}',
     "data.list": json_lines(
         *({"key": k, "wav": f"/gone/{k}.wav", "txt": t} for k, t in (("a", "null, NA"), ("b", "NA")))
     ),
@@ -158,6 +161,13 @@ def test_lists_as_people_and_tools_save_them_give_one_result(root, name):
         corpus = load_corpus(source, split="train")
         assert fields(corpus, "id", "text", "duration") == [("a", "null, NA", 0.9), ("b", "NA", 0.5)]
         assert [len(read_utterance(utterance, 16000)) for utterance in corpus] == [14400, 8000]
+
+
+def test_a_tsv_may_quote_tabs_and_line_breaks_or_leave_quotes_unbalanced(root):
+    write(root / "m.tsv", 'audio\ttext\na.wav\t"x\ty\nz"\nb.wav\t"open\na.wav\tshut"\nb.wav\t"Hi," I said\n')
+    corpus = load_corpus(root / "m.tsv")
+    assert [u.text for u in corpus] == ["x\ty\nz", '"open', 'shut"', '"Hi," I said']
+    assert corpus[3].origin.endswith("m.tsv:6")
 
 
 def test_spreadsheet_times_may_have_decimal_commas_or_colons(root):
@@ -185,6 +195,8 @@ def test_spreadsheet_times_may_have_decimal_commas_or_colons(root):
         ("m.jsonl", '{"audio": "a.wav", "text": "x", "duration": NaN}', "m.jsonl:1: duration"),
         ("m.jsonl", '{"audio": "a.wav", "text": ["x"]}', "m.jsonl:1: text must be a string"),
         ("m.jsonl", '{"audio": "cat a.wav |", "text": "x"}', "m.jsonl:1: audio must be a file"),
+        ("m.csv", "audio,text,start,end\na.wav,x,,1\n", "m.csv:2: .*its start is empty"),
+        ("m.csv", "audio,text,Start (ms),End (ms)\na.wav,x,0,500\n", "m.csv:2: .*must be in seconds"),
         ("m.jsonl", "", "no utterance"),
         ("m.parquet", "audio,text", "not readable as Parquet"),
         ("m.xlsx", "", "a .xlsx file is not a corpus"),

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import sys
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -46,4 +47,5 @@ def run(args: argparse.Namespace) -> None:
     if output:
         health.corpus.write(output)
         log.info("wrote %s", output)
-    print(health.report(reader.notes))
+    encoding = sys.stdout.encoding or "utf-8"  # The alphabet may hold what the terminal cannot show.
+    print(health.report(reader.notes).encode(encoding, "backslashreplace").decode(encoding))

@@ -175,7 +175,8 @@ class _Ffmpeg(Recording):
             try:
                 frames = packet.decode()
             except av.InvalidDataError as error:
-                damage = error  # Harmless if it is only a tag or a cut frame at the very end.
+                # Harmless if it is a tag between joined MP3s, or if nothing follows it.
+                damage = damage if re.search(b"ID3|TAG", bytes(packet)) else error
                 continue
             if damage and frames and packet.size:
                 raise damage
@@ -203,7 +204,7 @@ class _Ffmpeg(Recording):
             if (landed := next(decoded, None)) is None:
                 return np.zeros((self.channels, 0), np.float32)
             frames, position = chain([landed], decoded), round((landed.pts - zero) * tick * self.rate)
-        pieces = [np.zeros((0, self.channels), np.float32)]
+        pieces: list[np.ndarray] = [np.zeros((0, self.channels), np.float32)]
         for frame in frames:
             if (frame.sample_rate, frame.layout.nb_channels) != (self.rate, self.channels):
                 raise AudioError("its sample rate or channel count changes midway")
@@ -232,7 +233,12 @@ def _wav_understates(file: IO[bytes], size: int) -> bool:
 
 def _open_sndfile(file: IO[bytes], path: str | Path, size: int) -> soundfile.SoundFile | None:
     """The file in libsndfile, unless that cannot read it or would believe a false length."""
-    head, suffix = file.read(12), os.fspath(path)[-4:].lower()
+    head, suffix = file.read(18), os.fspath(path)[-4:].lower()
+    if head.startswith(b"OggS"):
+        file.seek(max(size - (1 << 16), 0))
+        serials = re.findall(rb"OggS\0.{9}(.{4})", file.read(), re.DOTALL)
+        if serials and serials[-1] != head[14:]:  # libsndfile would stop after the first.
+            raise AudioError("several Ogg streams are joined in it; convert it to FLAC")
     if suffix == ".raw":
         file.seek(0)
         data = file.read(min(size, 1 << 16) // 2 * 2)

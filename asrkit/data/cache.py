@@ -73,7 +73,7 @@ class AudioCache:
         entry.parent.mkdir(parents=True, exist_ok=True)
         if size > self.limit or shutil.disk_usage(self.folder).free < KEEP_FREE + size:
             return
-        with open(os.open(self.folder / "ledger", os.O_RDWR | os.O_CREAT, 0o666), "rb+", 0) as ledger:
+        with os.fdopen(os.open(self.folder / "ledger", os.O_RDWR | os.O_CREAT, 0o666), "rb+", 0) as ledger:
             fcntl.flock(ledger, fcntl.LOCK_EX)
             record = ledger.read()
             # Without a ledger, a sweep counts what is there.

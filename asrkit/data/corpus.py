@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import mmap
 import os
+import tempfile
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +16,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from asrkit.files import replacing
+from asrkit.files import cache_dir, replacing
 
 BLOCK_ROWS = 32_768
+RESIDENT_BLOCKS = 16  # The strings of any more are mapped from disk.
 
 
 class Utterance(NamedTuple):
@@ -52,6 +56,7 @@ class Block:
     def __init__(self, columns: dict[str, pa.Array], prefixes: dict[str, str] | None = None) -> None:
         self.columns = {name: array for name, array in columns.items() if array.null_count < len(array)}
         self.prefixes = dict(prefixes or {})
+        self.mapping: mmap.mmap | None = None
         for name in {"speaker", "language"} & set(self.columns):
             self.columns[name] = columns[name].dictionary_encode()
         shared = os.path.commonprefix(list(pc.min_max(columns["audio"]).as_py().values()))
@@ -64,22 +69,55 @@ class Block:
         columns = zip(TYPES.items(), zip(*utterances, strict=True), strict=True)
         return cls({name: pa.array(values, kind) for (name, kind), values in columns})
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"mapping": None}
+
     def __len__(self) -> int:
         return len(self.columns["id"])
 
     def __getitem__(self, row: int) -> Utterance:
         values = {name: array[row].as_py() for name, array in self.columns.items()}
-        return Utterance(**values | {name: f"{start}{values[name]}" for name, start in self.prefixes.items()})
+        for name, start in self.prefixes.items():
+            values[name] = f"{start}{values[name]}"
+        return Utterance(**values)
 
     def take(self, name: str, rows: np.ndarray, prefixed: bool) -> pa.Array:
         if name not in self.columns:
             return pa.nulls(len(rows), TYPES[name])
+        if self.mapping:
+            self.mapping.madvise(mmap.MADV_DONTNEED)  # A pass over a column keeps only one piece resident.
         array = self.columns[name]
         whole = len(rows) == len(array) and (np.diff(rows) == 1).all()
         array = (array if whole else array.take(rows)).cast(TYPES[name])
         if prefixed and name in self.prefixes:
             return pc.binary_replace_slice(array, 0, 0, self.prefixes[name])
         return array
+
+
+def spill(stream: Iterable[Block]) -> list[Block]:
+    """Collect blocks, moving a large corpus's strings to a nameless file that all processes map."""
+    stream = iter(stream)
+    blocks = list(islice(stream, RESIDENT_BLOCKS))
+    places, file = [], None
+    with ExitStack() as stack:
+        for block in stream:
+            blocks.append(block)
+            batch = pa.record_batch({name: block.columns[name] for name in ("id", "audio", "text")})
+            with suppress(OSError):  # Without room on the disk, they stay in memory.
+                cache_dir().mkdir(parents=True, exist_ok=True)
+                file = file or stack.enter_context(tempfile.TemporaryFile(buffering=0, dir=cache_dir()))
+                start, data = file.seek(-(-file.tell() // 64) * 64), batch.serialize()
+                if file.write(data) == len(data):
+                    places.append((block, batch.schema, start))
+                    block.columns.update(dict.fromkeys(batch.schema.names))
+        if file and places:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            for block, schema, start in places:
+                batch = pa.ipc.read_record_batch(pa.py_buffer(mapping)[start:], schema)
+                block.columns.update(zip(schema.names, batch.columns, strict=True))
+                block.mapping = mapping
+                mapping.madvise(mmap.MADV_DONTNEED)
+    return blocks
 
 
 class Corpus:
@@ -94,7 +132,7 @@ class Corpus:
     @classmethod
     def from_utterances(cls, utterances: Iterable[Utterance]) -> "Corpus":
         stream = (u._replace(audio=os.fspath(u.audio)) for u in utterances)
-        return cls(map(Block.of, iter(lambda: list(islice(stream, BLOCK_ROWS)), [])))
+        return cls(spill(map(Block.of, iter(lambda: list(islice(stream, BLOCK_ROWS)), []))))
 
     @classmethod
     def concat(cls, corpora: Sequence["Corpus"]) -> "Corpus":

@@ -88,8 +88,13 @@ def examine(corpus: Corpus, probe: Callable[[str], AudioInfo] = probe, decode: b
     durations = health.corpus.durations
     low, median, high = np.quantile(durations[durations > 0] if durations.any() else [0], [0, 0.5, 1])
     alphabet = {chr(code): int(counts[code]) for code in np.flatnonzero(counts) if code != ord(" ")}
+    commonest = sorted(alphabet, key=lambda c: -alphabet[c])
     total = sum(alphabet.values())
     rare = [c for c, n in alphabet.items() if n <= RARE_COUNT and n * 200 < total]
+    rare_lines = [
+        f"{c} ({unicodedata.name(c, hex(ord(c)))}) x{alphabet[c]}, first at {first_seen[c]}"
+        for c in rare[:10]
+    ] + [f"{len(rare) - 10:,} more: {_some(rare[10:], ' ')}"] * (len(rare) > 10)
     health.summary = {
         "utterances": f"{len(corpus):,}, with {len(np.unique(text_hashes)):,} different transcripts",
         "hours": f"{durations.sum() / 3600:.2f} ({durations.sum():,.1f} s)",
@@ -98,15 +103,8 @@ def examine(corpus: Corpus, probe: Callable[[str], AudioInfo] = probe, decode: b
         "durations": f"shortest {low:.2f} s, median {median:.2f} s, longest {high:.2f} s",
         "audio": ", ".join(f"{name} ({count:,})" for name, count in formats.most_common()) or "none readable",
         "text": normalizer.describe(),
-        "alphabet": f"{len(alphabet):,} characters: {_some(sorted(alphabet, key=lambda c: -alphabet[c]), ' ')}",
-        "rare": _some(
-            [
-                f"{c} ({unicodedata.name(c, hex(ord(c)))}) x{alphabet[c]}, first at {first_seen[c]}"
-                for c in rare
-            ],
-            "\n" + " " * 12,
-            limit=10,
-        ),
+        "alphabet": f"{len(alphabet):,} characters: {_some(commonest, ' ')}",
+        "rare": ("\n" + " " * 12).join(rare_lines) or "none",
     }
     return health
 
@@ -215,7 +213,8 @@ def overlap(train: Corpus, test: Corpus) -> list[str]:
         shared = train.select(_rows_among(train.chunks(name), own)).column(name).unique().to_pylist()
         if shared:
             sentences.append(
-                f"{len(shared):,} of {len(own):,} {name}s are also in the training data ({_some(shared, limit=3)})."
+                f"{len(shared):,} of {len(own):,} {name}s are also in the training data "
+                f"({_some(shared, limit=3)})."
             )
     return sentences
 

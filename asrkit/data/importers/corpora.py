@@ -1,4 +1,4 @@
-"""Well-known corpora in their own layouts. Each function gives a folder's splits, or none if it is not one."""
+"""Well-known corpora in their own layouts. A function gives a folder's splits, if it is its corpus."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator

@@ -39,8 +39,8 @@ def converted_file(command: str, origin: str) -> tuple[str, int | None]:
                 channel = match.groupdict().get("channel")
                 return match["file"], int(channel) - 1 if channel else None
     raise UserError(
-        f"{origin}: asrkit runs no commands, and this one is more than a plain conversion of one file by sox, "
-        f"flac, ffmpeg or sph2pipe: {command}\nWrite its output to an audio file, and list that file."
+        f"{origin}: asrkit runs no commands, and this one is more than a plain conversion of one file by "
+        f"sox, flac, ffmpeg or sph2pipe: {command}\nWrite its output to an audio file, and list that file."
     )
 
 
@@ -56,13 +56,14 @@ def rows(folder: Path, reader: Reader) -> Iterator[Row]:
         reader.table(folder / name) if (folder / name).exists() else {}
         for name in ("segments", "utt2spk", "utt2dur", "utt2lang")
     )
-    listed, listing = (segments, "segments") if segments else (scp, "wav.scp")
+    segmented = (folder / "segments").exists()
+    listed, listing = (segments, "segments") if segmented else (scp, "wav.scp")
     for key, (origin, text) in texts.items():
         if key not in listed:
             raise UserError(f"{origin}: '{key}' is not in {folder / listing}")
         row: dict[str, object] = {"id": key, "text": text}
         recording = key
-        if segments:
+        if segmented:
             origin, segment = segments[key]
             if len(segment.split()) != 3:
                 raise UserError(f"{origin}: expected an id, a recording, a start and an end")

@@ -78,7 +78,8 @@ def _discover_folder(path: Path, reader: Reader) -> dict[str, Source]:
         return found
     raise _NoCorpus(
         f"{path}: no corpus found. Expected a manifest, CSV, TSV or Parquet file, a Kaldi folder (wav.scp "
-        "and text), audio files with a .txt beside each, or AN4, AISHELL-1, Common Voice, LibriSpeech or TIMIT."
+        "and text), audio files with a .txt beside each, or AN4, AISHELL-1, "
+        "Common Voice, LibriSpeech or TIMIT."
     )
 
 

@@ -166,7 +166,11 @@ def _bulk(lines: list[str], first: int, path: Path, paths: Paths) -> Block | Non
     if len(table) != len(lines):
         numbers = numbers[[not line.isspace() for line in lines]]
     fields = match_fields(tuple(table.column_names))
-    if len(table) != len(numbers) or "end" in fields or (b"\\" in data and b"\\u0000" in data):
+    if (
+        len(table) != len(numbers)
+        or {"end", "other_unit"} & fields.keys()
+        or (b"\\" in data and b"\\u0000" in data)
+    ):
         return None
     columns = {}
     for key, names in fields.items():

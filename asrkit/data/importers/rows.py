@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -16,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from asrkit.data.audio import SLACK, AudioError, AudioInfo, probe
-from asrkit.data.corpus import BLOCK_ROWS, Block, Corpus, Utterance
+from asrkit.data.corpus import BLOCK_ROWS, Block, Corpus, Utterance, spill
 from asrkit.errors import UserError
 from asrkit.files import read_lines
 
@@ -25,13 +26,14 @@ Row = tuple[str, dict[str, Any]]  # "file:line", and values under the names in F
 # What other tools and people call each field, best first. Case, spaces and punctuation do not count.
 FIELDS = {
     "id": "id key utt_id utterance_id utt segment_id audio_id clip_id",
-    "audio": "audio audio_filepath audio_path audio_file audio_filename wav wav_path wav_file wav_filename path"
-    " file_path file_name file clip recording 音频 文件名",
+    "audio": "audio audio_filepath audio_path audio_file audio_filename wav wav_path wav_file wav_filename"
+    " path file_path file_name file clip recording 音频 文件名",
     "text": "text txt transcript transcription sentence wrd words normalized_text raw_transcription"
     " utterance label 文本",
     "duration": "duration duration_s duration_sec duration_seconds",
     "offset": "offset begin_time start_time start begin start_s start_sec start_seconds",
     "end": "end_time end stop end_s end_sec end_seconds stop_time",
+    "other_unit": "start_ms start_time_ms begin_ms offset_ms start_sample start_samples start_frame",
     "channel": "channel",
     "speaker": "speaker speaker_id spk spk_id client_id speaker_name 说话人",
     "language": "language lang locale",
@@ -61,7 +63,7 @@ def rename(record: dict[str, Any]) -> dict[str, Any]:
 
 def seconds(value: Any, name: str) -> float | None:
     """A time from a number, "1.5", "1,5" or "0:01:30.5"; None from an empty cell."""
-    text = "" if value is None else str(value).strip()
+    text = "" if value is None else unicodedata.normalize("NFKC", str(value)).strip()
     if not text:
         return None
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
@@ -174,7 +176,7 @@ class Reader:
         if audio.endswith("|") or re.match(r"\w+://", audio):
             raise UserError(f"audio must be a file, not a command or an address: {audio}")
         audio = paths(audio)
-        channel = _string(row, "channel")
+        channel = (_string(row, "channel") or "").removesuffix(".0")
         if channel and not (channel.isdecimal() and int(channel) <= MAX_CHANNEL):
             raise UserError(f"channel must be a whole number from 0, but is '{channel}'")
         offset, duration = self._span(audio, row)
@@ -194,6 +196,10 @@ class Reader:
         """(offset, duration). The audio is opened only if the row has no duration."""
         offset, end, duration = (seconds(row.get(name), name) for name in ("offset", "end", "duration"))
         start = offset or 0.0
+        if offset is None and "other_unit" in row:
+            raise UserError("segment times must be in seconds, in fields called start and end")
+        if offset is None and "offset" in row and end is not None:
+            raise UserError("the segment has an end, but its start is empty")
         if end is not None and end != -1:
             if end <= start:
                 raise UserError(f"the segment ends at {end:g} s, which is not after its start at {start:g} s")
@@ -215,15 +221,18 @@ class Reader:
 
     def corpus(self, blocks: Iterable[Block]) -> Corpus:
         """Join the blocks. An id that comes again gets "-2", "-3" and so on."""
-        blocks = list(blocks)
-        hashes = [np.fromiter(map(hash, block.columns["id"].to_pylist()), np.int64) for block in blocks]
+        blocks = spill(blocks)
+        columns = (block.take("id", np.arange(len(block)), prefixed=False) for block in blocks)
+        hashes = [np.fromiter(map(hash, column.to_pylist()), np.int64) for column in columns]
         ordered = np.concatenate([np.zeros(0, np.int64), *hashes])
         ordered.sort()
         repeated = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
         seen: Counter[str] = Counter()
         for block, own in zip(blocks, hashes, strict=True) if len(repeated) else ():
+            if not (rows := np.flatnonzero(_among(own, repeated)).tolist()):
+                continue
             ids = block.columns["id"].to_pylist()
-            for row in np.flatnonzero(_among(own, repeated)).tolist():
+            for row in rows:
                 name = ids[row]
                 seen[name] += 1
                 if seen[name] > 1:

@@ -2,9 +2,9 @@
 
 import csv
 import hashlib
-import re
-from collections.abc import Iterator
-from itertools import islice
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from asrkit.errors import UserError
 from asrkit.files import cache_dir, replacing
 
 _TITLE_LINES = 20  # How far down the header may be.
+_CELL_LINES = 1000  # How far ahead a closing quote is sought.
 
 
 def _header(path: Path, reader: Reader) -> tuple[int, str, list[str]]:
@@ -41,31 +42,37 @@ def _header(path: Path, reader: Reader) -> tuple[int, str, list[str]]:
     )
 
 
+def _quoted_row(lines: Iterable[str], delimiter: str) -> tuple[list[str], int]:
+    """The next row by the rules of CSV, and how many lines it takes."""
+    parser = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    cells = next(parser)
+    for inner in (line for cell in cells for line in cell.split("\n")[1:]):
+        if any(part.strip().lower().endswith(AUDIO_SUFFIXES) for part in inner.split(delimiter)):
+            raise csv.Error("the next rows fall inside it")
+    return cells, parser.line_num
+
+
 def _cells(
     path: Path, reader: Reader, skip: int, delimiter: str, quoted: bool
 ) -> Iterator[tuple[str, list[str]]]:
-    lines = islice(reader.read_lines(path), skip, None)
-    if delimiter in "\t|":
-        # Most programs write these with no quoting, so a quote counts only around a whole cell.
-        for number, line in enumerate(lines, skip + 1):
-            cells = line.rstrip("\n").split(delimiter)
-            if quoted and '"' in line:
-                cells = [c[1:-1].replace('""', '"') if re.fullmatch('"([^"]|"")*"', c) else c for c in cells]
-            yield f"{path}:{number}", cells
-        return
-    parser = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    lines: Iterator[str] = islice(reader.read_lines(path), skip, None)
     number = skip + 1
-    try:
-        for cells in parser:
-            for inner in (line for cell in cells for line in cell.split("\n")[1:]):
-                if any(part.strip().lower().endswith(AUDIO_SUFFIXES) for part in inner.split(delimiter)):
-                    raise csv.Error("the next rows fall inside it")
-            yield f"{path}:{number}", cells
-            number = skip + parser.line_num + 1
-    except csv.Error as error:
-        raise UserError(
-            f'{path}:{number}: a quoted cell is not closed properly ({error}). Write a " inside a cell as "".'
-        ) from None
+    while line := next(lines, ""):
+        cells, taken = line.split(delimiter), 1
+        if quoted and '"' in line:
+            lines, ahead = tee(lines)
+            try:
+                cells, taken = _quoted_row(chain([line], islice(ahead, _CELL_LINES)), delimiter)
+            except csv.Error as error:
+                # Most programs write tabs and bars with no quoting, so there a stray quote is only text.
+                if delimiter in ",;":
+                    raise UserError(
+                        f"{path}:{number}: a quoted cell is not closed properly ({error}). "
+                        'Write a " inside a cell as "".'
+                    ) from None
+        yield f"{path}:{number}", cells
+        number += taken
+        deque(islice(lines, taken - 1), maxlen=0)
 
 
 def csv_rows(path: Path, reader: Reader) -> Iterator[Row]:
