@@ -19,6 +19,7 @@ class Augmenter:
     sample_rate: int
     speeds: Sequence[float] = (1.0,)
     gain_db: float = 0.0
+    views: int = 1  # How many differently masked copies of an utterance the model is shown.
     time_masks: int = 0
     time_width: float = 0.0
     band_masks: int = 0
@@ -49,12 +50,12 @@ class Augmenter:
         return audio * np.float32(10 ** (rng.uniform(-self.gain_db, self.gain_db) / 20))
 
     def draw_masks(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Spans of time and of frequency, [masks, 2], as fractions of the whole."""
+        """Spans of time and of frequency, [views, masks, 2], as fractions of the whole."""
 
         def spans(count: int, widest: float) -> np.ndarray:
-            widths = rng.uniform(0, widest, count)
+            widths = rng.uniform(0, widest, (self.views, count))
             starts = rng.uniform(0, 1 - widths)
-            return np.stack([starts, starts + widths], 1).astype(np.float32)
+            return np.stack([starts, starts + widths], 2).astype(np.float32)
 
         return spans(self.time_masks, self.time_width), spans(self.band_masks, self.band_width)
 
@@ -76,15 +77,15 @@ def _reverberate(audio: np.ndarray, impulse: np.ndarray) -> np.ndarray:
 
 
 def mask_features(features: Tensor, lengths: Tensor, times: Tensor, bands: Tensor) -> Tensor:
-    """Zero the spans that `draw_masks` chose. [B, T, F], [B], [B, masks, 2], [B, masks, 2]."""
+    """A copy for each view, with its spans zeroed. An utterance's views are neighbours.
+
+    [B, T, F], [B], 2 x [B, views, masks, 2] -> [B * views, T, F].
+    """
 
     def outside(spans: Tensor, size: int) -> Tensor:
         centres = torch.arange(size, device=spans.device) + 0.5
-        return ((centres < spans[..., :1]) | (centres >= spans[..., 1:])).all(1).to(features.dtype)
+        return ((centres < spans[..., :1]) | (centres >= spans[..., 1:])).all(2).to(features.dtype)
 
     _, frames, dim = features.shape
-    return (
-        features
-        * outside(times * lengths[:, None, None], frames)[..., None]
-        * outside(bands * dim, dim)[:, None]
-    )
+    heard = outside(times * lengths[:, None, None, None], frames)[..., None]
+    return (features[:, None] * heard * outside(bands * dim, dim)[:, :, None]).flatten(0, 1)

@@ -1,5 +1,7 @@
 """Layers that encoders and decoders share."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,6 +23,15 @@ def with_history(x: Tensor, cache: Cache, name: str, dim: int) -> Tensor:
     joined = torch.cat([cache[name].to(x.dtype), x], dim)
     cache[name] = joined.narrow(dim, x.shape[dim], cache[name].shape[dim])
     return joined
+
+
+# Shown the middle block's output, normalised. What it returns, if anything, is added to that output.
+Tap = Callable[[Tensor], Tensor | None]
+
+
+def tapped(x: Tensor, norm: nn.Module, tap: Tap) -> Tensor:
+    extra = tap(norm(x))
+    return x if extra is None else x + extra
 
 
 def head_size(dim: int, heads: int) -> int:
@@ -70,6 +81,23 @@ class FeedForward(nn.Sequential):
         super().__init__(nn.LayerNorm(dim), nn.Linear(dim, hidden), nn.SiLU(), nn.Linear(hidden, dim))
 
 
+class Depthwise(nn.Conv2d):
+    """A convolution over time for each channel, which hears no padding."""
+
+    def __init__(self, dim: int, kernel: int, causal: bool, name: str = "convolution") -> None:
+        if kernel % 2 == 0:
+            raise UserError(f"the encoder's kernel must be odd, not {kernel}")
+        super().__init__(dim, dim, (1, kernel), groups=dim)
+        self.margins, self.name = (kernel - 1, 0) if causal else (kernel // 2, kernel // 2), name
+
+    def forward(self, x: Tensor, valid: Tensor, cache: Cache | None = None) -> Tensor:  # type: ignore[override]
+        """[B, T, D], [B, T] -> [B, T, D]."""
+        x = x * valid[..., None]
+        x = F.pad(x, (0, 0, *self.margins)) if cache is None else with_history(x, cache, self.name, 1)
+        # Seen as a channels-last image one row high, x needs no transposing copy.
+        return super().forward(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
+
+
 class SelfAttention(nn.Module):
     """Pre-norm attention with rotary positions."""
 
@@ -92,6 +120,4 @@ class SelfAttention(nn.Module):
         queries, keys, values = self.project(x, by)
         if cache is not None:
             keys, values = with_history(keys, cache, "keys", 2), with_history(values, cache, "values", 2)
-        return self.out(
-            attend(queries, keys, values, mask).transpose(1, 2).flatten(2)
-        )
+        return self.out(attend(queries, keys, values, mask).transpose(1, 2).flatten(2))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from asrkit.data.augment import mask_features
 from asrkit.errors import UserError, unknown
+from asrkit.models.encoders.branchformer import Branchformer
 from asrkit.models.encoders.conformer import Conformer, Transformer
 from asrkit.models.encoders.recurrent import Recurrent
 from asrkit.models.frontend import LogMel
@@ -17,7 +19,12 @@ from asrkit.models.heads.ctc import CtcHead
 
 # A model folder can name only these, so that loading one runs no foreign code.
 FRONTENDS = {"log_mel": LogMel}
-ENCODERS = {"conformer": Conformer, "transformer": Transformer, "recurrent": Recurrent}
+ENCODERS = {
+    "conformer": Conformer,
+    "transformer": Transformer,
+    "branchformer": Branchformer,
+    "recurrent": Recurrent,
+}
 HEADS = {"ctc": CtcHead, "attention": AttentionHead}
 
 Builder = Callable[..., Any]
@@ -59,6 +66,14 @@ class Model(nn.Module):
             if weight := options.pop("weight"):
                 self.heads[name] = _build("head", HEADS, options, self.encoder.output_dim, vocab_size)
                 self.weights[name] = weight
+        if self.ctc:
+            self.weights |= {name: self.weights["ctc"] * share for name, share in self.ctc.shares.items()}
+            if self.ctc.intermediate and "tap" not in inspect.signature(self.encoder.forward).parameters:
+                raise UserError("model.ctc.intermediate needs an encoder whose forward takes `tap`")
+
+    @property
+    def ctc(self) -> CtcHead | None:
+        return getattr(self.heads, "ctc", None)
 
     @property
     def sample_rate(self) -> int:
@@ -93,15 +108,29 @@ class Model(nn.Module):
 
     def encode(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """[B, samples], [B] -> [B, T, D], [B]."""
-        return self.encoder(*self.frontend(audio, lengths))
+        return self._encode(*self.frontend(audio, lengths))
+
+    def _encode(
+        self, features: Tensor, lengths: Tensor, middle: list[Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The CTC head's logits for the middle block are appended to `middle`."""
+        ctc = self.ctc
+        if ctc is None or not (ctc.feedback or (ctc.intermediate and middle is not None)):
+            return self.encoder(features, lengths)
+        return self.encoder(features, lengths, tap=partial(ctc.tap, kept=middle))
 
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
-        """Each head's summed loss and count, on a training batch."""
+        """Each loss in `weights`, summed over a training batch, and its count."""
         features, lengths = self.frontend(batch["audio"], batch["lengths"])
         features = mask_features(features, lengths, batch["time_masks"], batch["band_masks"])
-        encoded, lengths = self.encoder(features, lengths)
+        views = batch["time_masks"].shape[1]
+        lengths, *labels = (
+            each.repeat_interleave(views, 0) for each in (lengths, batch["targets"], batch["target_lengths"])
+        )
+        middle: list[Tensor] = []
+        encoded, lengths = self._encode(features, lengths, middle)
         heads: Any = self.heads
-        return {
-            name: head.loss(encoded, lengths, batch["targets"], batch["target_lengths"])
-            for name, head in heads.items()
-        }
+        losses = {name: head.loss(encoded, lengths, *labels) for name, head in heads.items()}
+        if self.ctc:
+            losses |= self.ctc.helper_losses(encoded, middle, lengths, *labels)
+        return {name: (total / views, count / views) for name, (total, count) in losses.items()}

@@ -74,7 +74,7 @@ def make_model(settings: Settings, tokenizer: Tokenizer) -> Model:
         wanted = inspect.signature(builder).parameters
         encoder = {name: value for name, value in encoder.items() if name in wanted or name not in inherited}
         encoder["type"] = encoder.pop("_target_")
-    heads: dict[str, Any] = {"ctc": {"weight": options["ctc_weight"]}}
+    heads: dict[str, Any] = {"ctc": {"weight": options["ctc_weight"], **options["ctc"]}}
     if options["ctc_weight"] < 1:
         heads["attention"] = {"weight": 1 - options["ctc_weight"], **options["decoder"]}
     lm = None
@@ -121,7 +121,10 @@ def _recordings(folder: str | None) -> list[tuple[Path, float]]:
     return found
 
 
-def make_augmenter(options: Mapping[str, Any], sample_rate: int) -> Augmenter:
+def make_augmenter(options: Mapping[str, Any], model: Model) -> Augmenter:
     plain = {name: value for name, value in options.items() if name not in ("noise", "reverb")}
     impulses = [path for path, _ in _recordings(options["reverb"])]
-    return Augmenter(sample_rate, noises=_recordings(options["noise"]), impulses=impulses, **plain)
+    views = 2 if model.ctc and model.ctc.consistency else 1
+    return Augmenter(
+        model.sample_rate, views=views, noises=_recordings(options["noise"]), impulses=impulses, **plain
+    )

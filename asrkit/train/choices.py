@@ -63,6 +63,7 @@ class Chooser:
         if model["encoder"].get("type") == "recurrent":
             size["layers"] = min(size["layers"] - 1, 5)
         self.fill("model", {"ctc_weight": 0.3})
+        self.fill("model.ctc", {"intermediate": 0.0, "self_condition": False, "consistency": 0.0})
         self.fill("model.frontend", {"sample_rate": 16000, "mels": 80})
         self.fill("model.encoder", {"dim": size["dim"], "stride": 4, "dropout": 0.1})
         dim = model["encoder"].get("dim")

@@ -5,6 +5,7 @@ import logging
 import math
 from array import array
 from collections.abc import Iterable
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from asrkit.data.examples import padded
 from asrkit.data.plan import BatchPlan, Step
 from asrkit.errors import UserError
 from asrkit.lm.neural import NeuralLm, save_neural_lm
+from asrkit.train.choices import Chooser
 from asrkit.train.fit import fit, make_trainer
 from asrkit.train.module import gathered
 from asrkit.train.run_folder import RunFolder
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _LONGEST = 1000  # Tokens. A longer line is learned in parts.
 _DEV_SHARE, _MOST_DEV = 0.05, 2000
+_LEAST_STEPS = 100
 
 
 @dataclass
@@ -47,38 +50,48 @@ class Sentences:
     def select(self, rows: np.ndarray) -> "Sentences":
         return Sentences(self.tokens, self.starts[rows], self.lengths[rows])
 
+    def fingerprint(self, names: list[str]) -> str:
+        digest = hashlib.sha256("\n".join(names).encode())
+        digest.update(self.tokens.data)
+        digest.update(self.lengths.data)
+        return digest.hexdigest()[:16]
+
     def __call__(self, step: Step, share: slice) -> dict[str, Any]:
         rows = [self.tokens[self.starts[i] :][: self.lengths[i]] for i in step.items[share]]
         targets, lengths = padded(rows or [[]], np.int64)
         return {"targets": targets, "target_lengths": lengths, "empty": not rows, "skipped": []}
 
 
-def train_neural_lm(rows: Iterable[list[int]], tokens: list[str], output: Path, settings: Settings) -> float:
-    """Write the LM into `output`, and return its perplexity on held-out sentences.
+def train_neural_lm(rows: Iterable[list[int]], tokens: list[str], output: Path, settings: Settings) -> float | None:
+    """Write the LM into `output`. The first rank returns its perplexity on held-out sentences.
 
     `settings` are those of `asrkit train`, with NeuralLm's arguments as `model`.
     """
+    torch.manual_seed(settings["seed"])
+    lm = NeuralLm(len(tokens), **settings["model"])
     trainer = make_trainer(settings["trainer"])
-    run = RunFolder({**settings, "run_dir": str(output / "training")}, trainer.is_global_zero)
-    if (output / "config.json").exists() and not run.record:
-        raise UserError(f"{output} already holds a model. Choose another folder.")
+    settings = deepcopy(settings) | {"run_dir": str(output / "training"), "model": lm.config}
+    run = RunFolder(settings, trainer.is_global_zero)
+    taken = (output / "config.json").exists() or (output / "model.safetensors").exists()
+    if output.is_file() or (taken and not run.record):
+        raise UserError(f"{output}: a file or another model is there. Choose another folder for the LM.")
     everything = Sentences.of(rows)
     if len(everything.lengths) < 2:
         raise UserError("a neural LM needs at least two sentences that the model's tokens can spell")
-    fingerprint = hashlib.sha256(everything.tokens.tobytes() + "\n".join(tokens).encode()).hexdigest()[:16]
+    fingerprint = everything.fingerprint(tokens)
     run.check_data(fingerprint)
     order = np.random.default_rng(0).permutation(len(everything.lengths))
     held = min(math.ceil(_DEV_SHARE * len(order)), _MOST_DEV)
     dev, train = everything.select(order[:held]), everything.select(order[held:])
 
     device, total = trainer.strategy.root_device, int(train.lengths.sum())
-    budget = int(np.clip(total / 50, 500, 4000 if device.type == "cpu" else 16000))
+    budget = int(np.clip(total / 500, 500, 4000 if device.type == "cpu" else 16000))  # Tokens in a step.
     plan, dev_plan = (BatchPlan(part.lengths + 1, budget, settings["seed"]) for part in (train, dev))
-    settings = {**settings, "run_dir": str(run.path)}
-    if settings["trainer"]["max_epochs"] == "auto":
-        settings["trainer"] = {**settings["trainer"], "max_epochs": int(np.clip(2e7 / total, 1, 10))}
-    torch.manual_seed(settings["seed"])
-    lm = NeuralLm(len(tokens), **settings["model"])
+    epochs = max(int(np.clip(2e7 / total, 1, 10)), math.ceil(_LEAST_STEPS / plan.steps_per_epoch))
+    chooser = Chooser(settings, 0, device, trainer.world_size)
+    chooser.fill("trainer", {"max_epochs": epochs, "accumulate_grad_batches": 1})
+    chooser.fill("optim", {"lr": 5e-3})
+    chooser.fill("data", {"workers": 0})
 
     @torch.inference_mode()
     def validate(_: float) -> dict[str, float]:
@@ -89,11 +102,10 @@ def train_neural_lm(rows: Iterable[list[int]], tokens: list[str], output: Path, 
         perplexity = math.exp(sum(gathered(loss)) / int((dev.lengths + 1).sum()))
         return {"dev/perplexity": perplexity, "error": perplexity}
 
-    log.info(
-        f"training on {total:,} tokens, for {settings['trainer']['max_epochs']} epochs of {plan.steps_per_epoch} steps"
-    )
+    epochs = settings["trainer"]["max_epochs"]
+    log.info(f"training on {total:,} tokens, for {epochs:g} epochs of {plan.steps_per_epoch} steps")
     with run.claimed(settings, fingerprint):
         error = fit(trainer, lm, plan, train, validate, settings)
         if run.leads:
             save_neural_lm(lm, tokens, output)
-    return error
+    return error if run.leads else None

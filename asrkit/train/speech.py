@@ -118,9 +118,9 @@ class Training:
         ]
         self.plan = BatchPlan(sizes.astype(np.float32), data["batch_seconds"], settings["seed"], sets)
         chooser.schedule(self.plan.steps_per_epoch)
-        chooser.machine(model.training_bytes_per_second())
 
-        augmenter = build.make_augmenter(settings["augment"], model.sample_rate)
+        augmenter = build.make_augmenter(settings["augment"], model)
+        chooser.machine(model.training_bytes_per_second() * augmenter.views)
         frames_for = model.output_lengths if "ctc" in model.heads else None
         self.examples = SpeechExamples(
             corpus, audio, survey.normalizer, tokenizer, augmenter, frames_for, settings["seed"]

@@ -1,6 +1,10 @@
 # What every model shares. It has no encoder, so it is a base for others.
 ctc_weight: auto  # λ in λ·CTC + (1−λ)·attention
 fusion_lm: null   # a neural LM to fuse into the attention decoder
+ctc:
+  intermediate: auto    # InterCTC: the share of the CTC loss that is taken at the middle block
+  self_condition: auto  # feed the middle block's prediction back into the encoder
+  consistency: auto     # CR-CTC: the weight of agreement between two masked copies
 frontend:
   type: log_mel
   sample_rate: auto

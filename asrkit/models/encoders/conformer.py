@@ -1,40 +1,37 @@
 """The Conformer encoder, and the Transformer, which is the same stack with plainer blocks."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from asrkit.errors import UserError
 from asrkit.models.encoders.subsampling import Subsampling
 from asrkit.models.layers import (
     Cache,
+    Depthwise,
     Dropout,
     FeedForward,
     Rotation,
     SelfAttention,
+    Tap,
     head_size,
     rotation,
+    tapped,
     valid_frames,
-    with_history,
 )
 
 
 class Convolution(nn.Module):
     def __init__(self, dim: int, kernel: int, causal: bool) -> None:
         super().__init__()
-        if kernel % 2 == 0:
-            raise UserError(f"the encoder's kernel must be odd, not {kernel}")
-        self.padding = (kernel - 1, 0) if causal else (kernel // 2, kernel // 2)
         self.norm = nn.LayerNorm(dim)
         self.gate = nn.Linear(dim, 2 * dim)
-        self.depthwise = nn.Conv2d(dim, dim, (1, kernel), groups=dim)
+        self.depthwise = Depthwise(dim, kernel, causal)
         self.out = nn.Sequential(nn.LayerNorm(dim), nn.SiLU(), nn.Linear(dim, dim))
 
     def forward(self, x: Tensor, valid: Tensor, cache: Cache | None = None) -> Tensor:
-        x = F.glu(self.gate(self.norm(x))) * valid[..., None]
-        x = F.pad(x, (0, 0, *self.padding)) if cache is None else with_history(x, cache, "convolution", 1)
-        # Seen as a channels-last image one row high, x needs no transposing copy.
-        return self.out(self.depthwise(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1))
+        return self.out(self.depthwise(F.glu(self.gate(self.norm(x))), valid, cache))
 
 
 class TransformerBlock(nn.Module):
@@ -75,22 +72,24 @@ class _Stack(nn.Module):
     def output_lengths(self, lengths: Tensor) -> Tensor:
         return lengths // self.stride
 
-    def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, lengths: Tensor, tap: Tap | None = None) -> tuple[Tensor, Tensor]:
         """[B, T, F], [B] -> [B, T // stride, dim], [B]."""
         x, lengths = self.front(x), self.output_lengths(lengths)
         # An empty utterance keeps one key, so that its softmax stays finite.
         valid = valid_frames(lengths.clamp(min=1), x.shape[1])
         by = rotation(torch.arange(x.shape[1], device=x.device), self.head_size)
-        for block in self.blocks:
+        for done, block in enumerate(self.blocks, 1):
             y = block(x, by, valid[:, None, None], valid, None)
             if self.training and self.layer_drop:
                 # Dropped per utterance: every weight gets a gradient, which ranks need to stay in step.
                 y = torch.where(torch.rand(len(x), 1, 1, device=x.device) < self.layer_drop, x, y)
-            x = y
+            x = tapped(y, self.norm, tap) if tap and done == (len(self.blocks) + 1) // 2 else y
         return self.norm(x), lengths
 
 
 class Conformer(_Stack):
+    block: Callable[..., nn.Module] = ConformerBlock
+
     def __init__(
         self,
         input_dim: int,
@@ -107,7 +106,7 @@ class Conformer(_Stack):
     ) -> None:
         front = Subsampling(input_dim, dim, channels, stride, (3, 3))
         blocks: list[nn.Module] = [
-            ConformerBlock(dim, heads, ff, dropout, kernel, causal_convolution) for _ in range(layers)
+            self.block(dim, heads, ff, dropout, kernel, causal_convolution) for _ in range(layers)
         ]
         super().__init__(front, blocks, nn.Identity(), heads, layer_drop)
 

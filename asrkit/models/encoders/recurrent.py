@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from asrkit.errors import unknown
 from asrkit.models.encoders.subsampling import Subsampling
-from asrkit.models.layers import Dropout
+from asrkit.models.layers import Dropout, Tap, tapped
 
 CELLS = {"lstm": nn.LSTM, "gru": nn.GRU}
 
@@ -53,11 +53,12 @@ class Recurrent(nn.Module):
     def output_lengths(self, lengths: Tensor) -> Tensor:
         return lengths // self.stride
 
-    def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, lengths: Tensor, tap: Tap | None = None) -> tuple[Tensor, Tensor]:
         """[B, T, F], [B] -> [B, T // stride, dim], [B]."""
         x, lengths = self.front(x), self.output_lengths(lengths)
         frames = torch.arange(x.shape[1], device=x.device)
         mirror = torch.where(frames < lengths[:, None], lengths[:, None] - 1 - frames, frames)
-        for block in self.blocks:
+        for done, block in enumerate(self.blocks, 1):
             x = block(x, mirror[..., None].expand_as(x))
+            x = tapped(x, self.norm, tap) if tap and done == (len(self.blocks) + 1) // 2 else x
         return self.norm(x), lengths

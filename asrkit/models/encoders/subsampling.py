@@ -8,8 +8,12 @@ from asrkit.errors import UserError
 from asrkit.models.layers import Cache, with_history
 
 
+def _separable(channels: int, kernel: tuple[int, int]) -> list[nn.Module]:
+    return [nn.Conv2d(channels, channels, kernel, 2, groups=channels), nn.Conv2d(channels, channels, 1)]
+
+
 class Subsampling(nn.Module):
-    """Two 2-D convolutions that keep one frame in `stride`.
+    """2-D convolutions that keep one frame in `stride`: two, or at stride 8 three, the later ones depthwise.
 
     All padding in time is on the left, so no output depends on what follows its own `stride` frames:
     neither a batch's padding nor the end of a chunk can change it.
@@ -17,13 +21,20 @@ class Subsampling(nn.Module):
 
     def __init__(self, input_dim: int, dim: int, channels: int, stride: int, kernel: tuple[int, int]) -> None:
         super().__init__()
-        if stride not in (2, 4):
-            raise UserError(f"the encoder's stride must be 2 or 4, not {stride}")
+        if stride not in (2, 4, 8):
+            raise UserError(f"the encoder's stride must be 2, 4 or 8, not {stride}")
         self.stride = stride
-        self.context = 3 * kernel[0] - 2 - stride
+        stages = 3 if stride == 8 else 2
+        self.context = (2**stages - 1) * (kernel[0] - 1) + 1 - stride
         self.first = nn.Conv2d(1, channels, kernel, 2)
-        self.second = nn.Conv2d(channels, channels, kernel, (stride // 2, 2))
-        bands = ((input_dim - kernel[1]) // 2 + 1 - kernel[1]) // 2 + 1
+        self.second = (
+            nn.Sequential(*_separable(channels, kernel), nn.ReLU(inplace=True), *_separable(channels, kernel))
+            if stride == 8
+            else nn.Conv2d(channels, channels, kernel, (stride // 2, 2))
+        )
+        bands = input_dim
+        for _ in range(stages):
+            bands = (bands - kernel[1]) // 2 + 1
         if bands < 1:
             raise UserError(f"{input_dim} features are too few for this encoder's convolutions")
         self.out = nn.Linear(channels * bands, dim)

@@ -2,16 +2,45 @@
 
 from torch import Tensor, nn
 
+from asrkit.errors import UserError
 from asrkit.kernels.ctc import ctc_loss
+from asrkit.models.layers import valid_frames
 
 
 class CtcHead(nn.Module):
-    # Parameters with a row for each token, which fine-tuning matches by token.
-    token_rows = ("output.weight", "output.bias")
+    """`intermediate` is InterCTC's share of the loss, and `consistency` the weight of CR-CTC's."""
 
-    def __init__(self, input_dim: int, vocab_size: int) -> None:
+    # Parameters with a row for each token, which fine-tuning matches by token.
+    token_rows = ("output.weight", "output.bias", "feedback.weight")
+
+    def __init__(
+        self,
+        input_dim: int,
+        vocab_size: int,
+        intermediate: float = 0.0,
+        self_condition: bool = False,
+        consistency: float = 0.0,
+    ) -> None:
         super().__init__()
+        if self_condition and not intermediate:
+            raise UserError("model.ctc.self_condition needs model.ctc.intermediate above 0")
+        self.intermediate, self.consistency = intermediate, consistency
+        self.shares = {"ctc": 1 - intermediate, "middle ctc": intermediate, "consistency": consistency}
         self.output = nn.Linear(input_dim, vocab_size)
+        self.feedback = nn.Embedding(vocab_size, input_dim) if self_condition else None
+        if self.feedback:
+            nn.init.normal_(self.feedback.weight, std=0.2)
+
+    def log_probs(self, encoded: Tensor) -> Tensor:
+        """[B, T, D] -> [B, T, V] in float32."""
+        return self.output(encoded).float().log_softmax(-1)
+
+    def tap(self, middle: Tensor, kept: list[Tensor] | None) -> Tensor | None:
+        """Predict from the middle of the encoder. With self-conditioning, the later blocks see the result."""
+        logits = self.output(middle)
+        if kept is not None:
+            kept.append(logits)
+        return logits.softmax(-1) @ self.feedback.weight if self.feedback else None
 
     def loss(
         self, encoded: Tensor, lengths: Tensor, targets: Tensor, target_lengths: Tensor
@@ -19,6 +48,16 @@ class CtcHead(nn.Module):
         """The batch's summed loss, and the number of labels in it."""
         return ctc_loss(self.output(encoded), targets, lengths, target_lengths).sum(), target_lengths.sum()
 
-    def log_probs(self, encoded: Tensor) -> Tensor:
-        """[B, T, D] -> [B, T, V] in float32."""
-        return self.output(encoded).float().log_softmax(-1)
+    def helper_losses(
+        self, encoded: Tensor, middle: list[Tensor], lengths: Tensor, targets: Tensor, target_lengths: Tensor
+    ) -> dict[str, tuple[Tensor, Tensor]]:
+        """For the consistency loss, rows 2i and 2i + 1 are two views of one utterance."""
+        losses = {}
+        if self.intermediate:
+            losses["middle ctc"] = ctc_loss(middle[0], targets, lengths, target_lengths).sum()
+        if self.consistency:
+            own = self.log_probs(encoded)
+            other = own.detach().unflatten(0, (-1, 2)).flip(1).flatten(0, 1)
+            divergence = (other.exp() * (other - own)).sum(2)
+            losses["consistency"] = (divergence * valid_frames(lengths, own.shape[1])).sum()
+        return {name: (total, target_lengths.sum()) for name, total in losses.items()}

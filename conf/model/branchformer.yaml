@@ -1,0 +1,4 @@
+defaults: [conformer, _self_]
+
+encoder:
+  type: branchformer
