@@ -32,7 +32,7 @@ from asrkit.text.vocabulary import Vocabulary
 # Hypotheses searched at once, which bounds memory whatever the batch and the beam.
 MOST_ROWS = {"cpu": 320, "cuda": 1280}
 # Tokens kept for each frame, to align words with.
-LISTED = 8
+LISTED = 16
 
 
 @lru_cache(maxsize=2)

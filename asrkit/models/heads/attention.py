@@ -1,4 +1,9 @@
-"""The attention head: a Transformer decoder that spells the text one label at a time."""
+"""The attention head: a Transformer decoder that spells the text one label at a time.
+
+The encoders know only distances between frames, so the head gives each frame a position: the number of
+labels that it estimates to have been spoken by then. Label u is then heard near position u, whatever
+the pauses and the speaker's pace, and rotary attention finds the alignment from little data.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -14,17 +19,21 @@ from asrkit.models.layers import (
     FeedForward,
     Rotation,
     SelfAttention,
+    attend,
     head_size,
+    rotate,
     rotation,
     valid_frames,
 )
 
 # One block's view of the encoder's output: keys and values [B, H, T, size], and a mask [B, 1, 1, T].
 Memory = tuple[Tensor, Tensor, Tensor]
+# An untrained head expects about a letter in four frames, and pays this for each label that it miscounts.
+PACE_SCALE, COUNT_WEIGHT = 0.4, 0.3
 
 
 def sinusoids(positions: Tensor, dim: int) -> Tensor:
-    """Absolute positions. [T] -> [T, dim]."""
+    """Absolute positions. [...] -> [..., dim]."""
     cos, sin = rotation(positions, dim)
     return torch.cat([cos[..., : dim // 2], sin[..., dim // 2 :]], -1)
 
@@ -40,18 +49,20 @@ class CrossAttention(nn.Module):
         self.kv = nn.Linear(dim, 2 * dim)
         self.out = nn.Linear(dim, dim)
 
-    def remember(self, encoded: Tensor, mask: Tensor) -> Memory:
+    def remember(self, encoded: Tensor, by: Rotation, mask: Tensor) -> Memory:
         keys, values = self.kv(encoded).unflatten(-1, (2 * self.heads, self.size)).transpose(1, 2).chunk(2, 1)
-        return keys, values, mask
+        return rotate(keys, by), values, mask
 
-    def forward(self, x: Tensor, memory: Memory, weights: list[Tensor] | None = None) -> Tensor:
+    def forward(self, x: Tensor, by: Rotation, memory: Memory, weights: list[Tensor] | None = None) -> Tensor:
         """x is [B * hypotheses, U, D]. The attention [B, H, hypotheses * U, T] is appended to `weights`."""
         keys, values, mask = memory
-        queries = self.query(self.norm(x)).view(len(keys), -1, self.heads, self.size).transpose(1, 2)
+        queries = self.query(self.norm(x)).unflatten(-1, (self.heads, self.size))
+        queries = rotate(queries, (by[0][:, None], by[1][:, None]))
+        queries = queries.view(len(keys), -1, self.heads, self.size).transpose(1, 2)
         if weights is not None:
             match = (queries @ keys.mT).float() * self.size**-0.5
             weights.append(match.masked_fill(~mask, -torch.inf).softmax(-1))
-        heard = F.scaled_dot_product_attention(queries, keys, values, mask)
+        heard = attend(queries, keys, values, mask)
         return self.out(heard.transpose(1, 2).reshape(x.shape))
 
 
@@ -67,7 +78,7 @@ class DecoderBlock(nn.Module):
         self, x: Tensor, by: Rotation, mask: Tensor, memory: Memory, weights: list[Tensor] | None = None
     ) -> Tensor:
         x = x + self.drop(self.attention(x, by, mask))
-        x = x + self.drop(self.cross(x, memory, weights))
+        x = x + self.drop(self.cross(x, by, memory, weights))
         return x + self.drop(self.feed(x))
 
 
@@ -110,6 +121,7 @@ class AttentionHead(nn.Module):
         self.dim, self.head_size, self.smoothing = input_dim, head_size(input_dim, heads), smoothing
         self.embedding = nn.Embedding(vocab_size, input_dim)
         self.blocks = nn.ModuleList(DecoderBlock(input_dim, heads, ff, dropout) for _ in range(layers))
+        self.pace = nn.Linear(input_dim, 1)
         self.drop = Dropout(dropout)
         self.norm = nn.LayerNorm(input_dim)
         self.output = nn.Linear(input_dim, vocab_size)
@@ -125,15 +137,20 @@ class AttentionHead(nn.Module):
             self.lm.eval()
         return self
 
+    def labels_heard(self, encoded: Tensor, lengths: Tensor) -> Tensor:
+        """An estimate of how many labels have been spoken by each frame. [B, T, D] -> [B, T]."""
+        pace = F.softplus(self.pace(encoded)[..., 0].float()) * PACE_SCALE
+        return (pace * valid_frames(lengths, encoded.shape[1])).cumsum(1)
+
     def remember(self, encoded: Tensor, lengths: Tensor) -> list[Memory]:
         """Each block's memory of [B, T, D]."""
-        frames = encoded.shape[1]
-        # The encoders know only distances between frames. To move along them, the decoder needs their places.
-        encoded = encoded + sinusoids(torch.arange(frames, device=encoded.device), self.dim).to(encoded.dtype)
+        places = self.labels_heard(encoded, lengths)
+        encoded = encoded + sinusoids(places, self.dim).to(encoded.dtype)
+        by = rotation(places[:, None], self.head_size)
         # An empty utterance keeps one key, so that its softmax stays finite.
-        mask = valid_frames(lengths.clamp(min=1), frames)[:, None, None]
+        mask = valid_frames(lengths.clamp(min=1), encoded.shape[1])[:, None, None]
         blocks: Any = self.blocks
-        return [block.cross.remember(encoded, mask) for block in blocks]
+        return [block.cross.remember(encoded, by, mask) for block in blocks]
 
     def embed(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Rotation]:
         """The first block's input. [N, U], [U] -> [N, U, D]."""
@@ -157,8 +174,9 @@ class AttentionHead(nn.Module):
     def loss(
         self, encoded: Tensor, lengths: Tensor, targets: Tensor, target_lengths: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The batch's summed loss, and the number of labels in it, sentence ends included."""
+        """The batch's summed loss, miscounts included, and its number of labels and sentence ends."""
         inputs, labels = teacher_forcing(targets.long(), target_lengths)
         logits = self(inputs, self.remember(encoded, lengths)).flatten(0, 1).float()
         loss = F.cross_entropy(logits, labels.flatten(), reduction="sum", label_smoothing=self.smoothing)
-        return loss, (target_lengths + 1).sum()
+        miscount = self.labels_heard(encoded, lengths)[:, -1] - target_lengths
+        return loss + COUNT_WEIGHT * miscount.abs().sum(), (target_lengths + 1).sum()

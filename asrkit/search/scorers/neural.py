@@ -106,7 +106,7 @@ class AttentionScorer(Predictor):
             keys, values = cache[..., : self.visible, :]
             earlier = F.scaled_dot_product_attention(queries, keys, values, mask)
             x = x + block.attention.out(earlier.transpose(1, 2).flatten(2))
-            x = x + block.cross(x, memory)
+            x = x + block.cross(x, by, memory)
             x = x + block.feed(x)
         lm_state = None if self.lm is None else self.lm.step(self.last, self.lm_memory)
         self.log_probs = self.head.predict(x.flatten(0, 1), lm_state).float().log_softmax(1)
