@@ -5,9 +5,11 @@ from dataclasses import asdict
 from itertools import islice
 
 import pytest
+import torch
 
 from asrkit.files import read_lines
 from asrkit.infer.folder import write_folder
+from asrkit.lm.neural import load_neural_lm
 from asrkit.lm.ngram import load_lm
 from asrkit.text.normalize import Normalizer
 from asrkit.text.tokenizers import build_tokenizer
@@ -168,3 +170,39 @@ def test_the_output_never_replaces_a_text_or_a_folder(cli, clean, tmp_path):
     before = clean.read_bytes()
     assert [cli("lm", "train", clean, "-o", output)[0] for output in (clean, tmp_path)] == [2, 2]
     assert clean.read_bytes() == before
+
+
+def test_a_neural_lm_learns_the_text_and_belongs_to_its_command(cli, measure, model, clean, tmp_path):
+    (folder, tokenizer), lm = model, tmp_path / "neural"
+    command = "lm", "train", clean, "--neural", "--model", folder, "--dim", 32, "--layers", 1, "-o"
+    code, out, err = cli(*command, lm)
+    assert code == 0 and "held-out" in out, err
+    network = load_neural_lm(lm, tokenizer.vocabulary.tokens)
+    rows = [torch.tensor([tokenizer.encode(line.upper())]) for line in CLEAN]
+    scores = torch.cat([network.log_probs(row, torch.tensor([row.shape[1]]))[0] for row in rows])
+    result = measure(lm, clean, "--model", folder)["perplexity"]
+    assert result == pytest.approx((-scores.mean()).exp().item(), rel=1e-4)
+    assert result < 2  # Guessing would give 40.
+
+    weights = (lm / "model.safetensors").read_bytes()
+    assert cli(*command, lm)[:2] == (0, out)
+    assert "another run" in cli(*command, lm, "--epochs", 2)[2]
+    assert all("Choose another folder" in cli(*command, taken)[2] for taken in (folder, clean))
+    save(clean, CLEAN[1:])
+    assert "data has changed" in cli(*command, lm)[2]
+    assert (lm / "model.safetensors").read_bytes() == weights
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--dim", 8], "--dim needs --neural"),
+        (["--neural", "--order", 3], "--order does not go with"),
+        (["--neural", "--unit", "word"], "no other --unit"),
+        (["--neural", "--layers", 0], "at least 1"),
+        (["--neural", "--epochs", 0], "above 0"),
+    ],
+)
+def test_neural_options_are_checked(cli, model, clean, tmp_path, options, message):
+    code, _, err = cli("lm", "train", clean, "--model", model[0], "-o", tmp_path / "lm", *options)
+    assert code == 2 and message in err and not (tmp_path / "lm").exists()

@@ -1,19 +1,22 @@
-"""How well an n-gram model predicts a text."""
+"""How well a language model predicts a text."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from asrkit.lm.ngram import NgramLM
-from asrkit.lm.text import LmText, in_units, normalized
+from asrkit.lm.text import LmText, encode, in_units, normalized
 from asrkit.lm.units import _BOUNDARIES
 from asrkit.text.normalize import Normalizer
 from asrkit.text.tokenizers import Tokenizer
 from asrkit.text.vocabulary import WORD_START
 
 _NAMES = {"word": "words", "char": "characters", "token": "tokens"}
+_BATCH_TOKENS = 4000
 
 
 @dataclass
@@ -79,6 +82,28 @@ def perplexity(
         result.score += float(scores.sum())
         result.known_score += float(scores[[*known, True]].sum())
         result.unknown.update(unit for unit, found in zip(units, known, strict=True) if not found)
+    return result
+
+
+def neural_perplexity(folder: Path, text: LmText, tokenizer: Tokenizer) -> Perplexity:
+    import torch  # An n-gram's perplexity is spared its start-up.
+
+    from asrkit.lm.neural import load_neural_lm
+
+    lm, result = load_neural_lm(folder, tokenizer.vocabulary.tokens), Perplexity("token")
+    remaining = encode(text.sentences, tokenizer)
+    while rows := sorted(islice(remaining, 5000), key=len):
+        while rows:
+            batch = [
+                torch.tensor(rows.pop()) for _ in range(min(len(rows), _BATCH_TOKENS // len(rows[-1]) + 1))
+            ]
+            lengths = torch.tensor([len(row) for row in batch])
+            with torch.inference_mode():
+                scores = lm.log_probs(torch.nn.utils.rnn.pad_sequence(batch, batch_first=True), lengths)
+            result.sentences += len(batch)
+            result.units += int(lengths.sum())
+            result.score += float(scores.double().sum())
+    result.known_score = result.score
     return result
 
 

@@ -58,11 +58,13 @@ class Sentences:
 
     def __call__(self, step: Step, share: slice) -> dict[str, Any]:
         rows = [self.tokens[self.starts[i] :][: self.lengths[i]] for i in step.items[share]]
-        targets, lengths = padded(rows or [[]], np.int64)
+        targets, lengths = padded(rows or [self.tokens[:0]], np.int64)
         return {"targets": targets, "target_lengths": lengths, "empty": not rows, "skipped": []}
 
 
-def train_neural_lm(rows: Iterable[list[int]], tokens: list[str], output: Path, settings: Settings) -> float | None:
+def train_neural_lm(
+    rows: Iterable[list[int]], tokens: list[str], output: Path, settings: Settings
+) -> float | None:
     """Write the LM into `output`. The first rank returns its perplexity on held-out sentences.
 
     `settings` are those of `asrkit train`, with NeuralLm's arguments as `model`.
@@ -85,12 +87,13 @@ def train_neural_lm(rows: Iterable[list[int]], tokens: list[str], output: Path, 
     dev, train = everything.select(order[:held]), everything.select(order[held:])
 
     device, total = trainer.strategy.root_device, int(train.lengths.sum())
-    budget = int(np.clip(total / 500, 500, 4000 if device.type == "cpu" else 16000))  # Tokens in a step.
+    # Tokens in a step. With fewer, Muon would cost as much as the model.
+    budget = int(np.clip(total / 500, 1500, 4000 if device.type == "cpu" else 16000))
     plan, dev_plan = (BatchPlan(part.lengths + 1, budget, settings["seed"]) for part in (train, dev))
     epochs = max(int(np.clip(2e7 / total, 1, 10)), math.ceil(_LEAST_STEPS / plan.steps_per_epoch))
     chooser = Chooser(settings, 0, device, trainer.world_size)
     chooser.fill("trainer", {"max_epochs": epochs, "accumulate_grad_batches": 1})
-    chooser.fill("optim", {"lr": 5e-3})
+    chooser.fill("optim", {"lr": 1e-2})
     chooser.fill("data", {"workers": 0})
 
     @torch.inference_mode()

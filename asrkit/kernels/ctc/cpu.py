@@ -156,7 +156,7 @@ def _lattice(
 
 @_kernel
 def _sweep(
-    emitted: np.ndarray, target: np.ndarray, paths: np.ndarray, state: np.ndarray, step: int
+    emitted: np.ndarray, target: np.ndarray, paths: np.ndarray, state: np.ndarray, step: np.int64
 ) -> tuple[float, float]:
     """Run through time (step 1) or against it (-1), and return the target's probability.
 

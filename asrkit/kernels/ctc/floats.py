@@ -4,6 +4,9 @@ A *wide* number is a pair of float64s (m, e) that stands for m * 2**e, and is ze
 the range of a logarithm, yet adding two takes no exp or log.
 """
 
+# Numba's own annotations misdescribe calls to an intrinsic.
+# mypy: disable-error-code="call-arg, var-annotated"
+
 import math
 from functools import partial
 from typing import Any
@@ -12,7 +15,7 @@ import numpy as np
 from numba import njit, types
 from numba.extending import intrinsic, overload
 
-_helper = njit(fastmath={"contract"}, error_model="numpy", forceinline=True, no_cpython_wrapper=True)
+_helper = njit(fastmath={"contract"}, error_model="numpy", forceinline=True)
 _by_type = partial(overload, jit_options={"forceinline": True}, strict=False)
 _SERIES = tuple(math.log(2) ** n / math.factorial(n) for n in range(12, -1, -1))  # Of 2**x, highest first.
 _SHORT_SERIES = tuple(np.float32(term) for term in _SERIES[-8:])
