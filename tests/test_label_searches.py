@@ -126,7 +126,7 @@ def test_an_unbounded_beam_equals_enumeration(name, extra, tmp_path):
 
 
 def reference_search(heads, encoded, beam, weight, nbest):
-    """Algorithm 2 of Watanabe et al. (2017), a hypothesis at a time, run to the last frame."""
+    """The joint search a hypothesis at a time, with no cache, run until the frames give out."""
     x = heads["ctc"].log_probs(encoded).detach().double().exp().numpy()
 
     @cache
@@ -160,7 +160,8 @@ def reference_search(heads, encoded, beam, weight, nbest):
 
 
 @pytest.mark.parametrize("size", [8, 90])
-def test_a_narrow_beam_finds_what_a_plain_search_finds(size):
+def test_a_narrow_beam_finds_what_a_plain_search_finds(size, monkeypatch):
+    monkeypatch.setattr(ctc_prefix, "MOST_TERMS", 2000)
     heads, lengths = make_heads(size), [48, 9, 20]
     encoded = 3 * torch.randn(3, 48, DIM)
     found = search(heads, words(size), encoded, lengths, "joint", beam=3, nbest=3, ctc_weight=0.8)
@@ -168,6 +169,45 @@ def test_a_narrow_beam_finds_what_a_plain_search_finds(size):
         expected = reference_search(heads, frames[:length], 3, 0.8, 3)
         assert [tuple(h.tokens) for h in hypotheses] == [tokens for _, tokens in expected]
         assert [h.score for h in hypotheses] == pytest.approx([score for score, _ in expected], abs=1e-3)
+
+
+def synthetic_frames(count, sounds):
+    """Noisy frames in which each of six labels sounds for two frames, after a pause of random length."""
+    targets, starts = torch.randint(1, 6, (count, 6)), torch.randint(3, 6, (count, 6)).cumsum(1) - 2
+    path = (
+        torch.zeros(count, 30, dtype=torch.int64).scatter(1, starts, targets).scatter(1, starts + 1, targets)
+    )
+    return sounds[path] + 0.3 * torch.randn(count, 30, DIM), targets, starts
+
+
+@pytest.fixture(scope="module")
+def trained():
+    heads, sounds = torch.nn.ModuleDict(make_heads(6)), torch.randn(6, DIM)
+    optimiser = torch.optim.Adam(heads.parameters(), 0.01)
+    for step in range(400):
+        optimiser.param_groups[0]["lr"] = 0.015 * (1 - step / 400)
+        encoded, targets, _ = synthetic_frames(32, sounds)
+        batch = encoded, torch.full((32,), 30), targets, torch.full((32,), 6)
+        optimiser.zero_grad()
+        sum(head.loss(*batch)[0] for head in heads.values()).backward()
+        optimiser.step()
+    return dict(heads.items()), *synthetic_frames(20, sounds)
+
+
+def test_the_decoder_learns_to_align_and_times_its_words_by_attention(trained):
+    heads, encoded, targets, starts = trained
+    found = search({"attention": heads["attention"]}, words(6), encoded, [30] * 20, "attention")
+    right = [i for i, nbest in enumerate(found) if nbest[0].tokens == targets[i].tolist()]
+    times = torch.tensor([[word.start for word in found[i][0].words] for i in right])
+    assert len(right) >= 16
+    assert ((times / 0.04 - starts[right] - 0.5).abs() < 2).float().mean() > 0.8
+
+
+def test_on_a_trained_model_stopping_early_loses_nothing(trained):
+    heads, encoded, *_ = trained
+    noisy = encoded[:3] + torch.randn(3, 30, DIM)
+    for frames, nbest in zip(noisy, search(heads, words(6), noisy, [30] * 3, "joint", beam=4), strict=True):
+        assert nbest[0].score == pytest.approx(reference_search(heads, frames, 4, 0.5, 1)[0][0], abs=1e-3)
 
 
 def test_the_cache_still_scores_rightly_once_it_has_grown():

@@ -9,13 +9,13 @@ from asrkit.models.packed import pack_linears
 
 
 def test_packing_follows_new_weights_and_leaves_training_and_copying_alone():
-    layer, x = torch.nn.Linear(128, 96), torch.randn(3, 128, 40).mT
+    layer, x = torch.nn.Linear(128, 600), torch.randn(3, 128, 40).mT
     pack_linears(layer)
     with torch.no_grad():
         for _ in range(2):
             expected = F.linear(x, layer.weight, layer.bias)
             torch.testing.assert_close(layer(x), expected)
             torch.testing.assert_close(copy.deepcopy(layer)(x), expected)
-            layer.load_state_dict(torch.nn.Linear(128, 96).state_dict())
+            layer.load_state_dict(torch.nn.Linear(128, 600).state_dict())
     layer(x).sum().backward()
     torch.testing.assert_close(layer.weight.grad[0], x.sum((0, 1)))

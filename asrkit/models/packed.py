@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# Below this many multiplications, oneDNN's cost for each call outweighs its speed.
-LEAST_WORK = 1 << 19
+# Below these many weights and multiplications, oneDNN's cost for each shape and call outweighs its speed.
+LEAST_WEIGHTS, LEAST_WORK = 1 << 16, 1 << 19
 
 
 class PackedLinear(nn.Linear):
@@ -39,5 +39,5 @@ def pack_linears(model: nn.Module) -> None:
     """Speed up a model that has finished training. Its parameters and their names stay as they are."""
     if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
         for module in model.modules():
-            if type(module) is nn.Linear:
+            if type(module) is nn.Linear and module.weight.numel() >= LEAST_WEIGHTS:
                 module.__class__ = PackedLinear

@@ -46,14 +46,19 @@ def attended_words(
     weights: list[Tensor] = []
     lengths = torch.tensor([len(encoded)], device=encoded.device)
     scores = attention_scores(head, encoded[None], lengths, [[Hypothesis("", tokens, 0, {})]], weights)
-    sureness = scores.flatten().exp().tolist()
+    sure = scores.flatten().exp().tolist()
     # Low blocks have yet to find their place.
     looks = torch.cat(weights[len(weights) // 2 :], 1)[0, :, :-1].mean(0).cpu().numpy()
     split = -(-len(tokens) // len(encoded))  # Every token needs a frame, or a part of one, to itself.
     places = _rising_path(np.log(looks + 1e-6).repeat(split, 1))
     tick = frame_seconds / split
     return [
-        Word(word, places[first] * tick, (places[last] + 1) * tick, min(sureness[first : last + 1]))
+        Word(
+            word,
+            round(places[first] * tick, 6),
+            round((places[last] + 1) * tick, 6),
+            min(sure[first : last + 1]),
+        )
         for word, first, last in vocabulary.words(tokens)
     ]
 

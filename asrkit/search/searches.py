@@ -56,7 +56,7 @@ class Searcher:
         options.check_fit(list(heads))
         self.heads: Any = heads
         self.vocabulary, self.frame_seconds, self.options = vocabulary, frame_seconds, options
-        weight = self.heads[next(iter(heads))].output.weight
+        weight = next(next(iter(heads.values())).parameters())
         self.device, self.dtype = weight.device, weight.dtype
 
         columns = set(range(len(vocabulary)))

@@ -27,7 +27,8 @@ from asrkit.search.searches import Searcher
 from asrkit.text.vocabulary import Vocabulary
 
 TOKENS, BEAM = 4233, 10
-CASES = [(4.5, 16), (15.0, 50)]  # Seconds of audio, and steps.
+# Seconds of audio, steps, and the batch sizes to try on a CPU.
+CASES = [(4.5, 16, [1, 8, 16, 32]), (15.0, 50, [1, 4, 8])]
 
 
 def millions(*modules):
@@ -83,7 +84,7 @@ def asrkit(device):
             model.frame_seconds,
             SearchOptions("joint", BEAM, min_labels=steps, max_labels=steps),
         )
-        for _, steps in CASES
+        for _, steps, _ in CASES
     }
 
     def decode(features, lengths, steps):
@@ -109,12 +110,11 @@ def speed(decode, batch, seconds, steps, device, repeats, clock):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--batches", type=int, nargs="+", help="default: 1 4 8 on a CPU, 1 64 on a GPU")
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--batches", type=int, nargs="+", help="default: several on a CPU, 1 and 64 on a GPU")
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--cpu-time", action="store_true", help="for one thread of a busy machine")
     args = parser.parse_args()
     device, clock = torch.device(args.device), time.process_time if args.cpu_time else time.perf_counter
-    batches = args.batches or ([1, 4, 8] if device.type == "cpu" else [1, 64])
 
     logging.disable(logging.WARNING)  # ESPnet warns of every hypothesis that is made to end.
     torch.manual_seed(0)
@@ -124,9 +124,9 @@ def main():
     print(f"threads: {torch.get_num_threads()}; Triton and graphs: {use_triton() and device.type == 'cuda'}")
     print("Seconds of audio per second:")
     print(f"{'audio':>6} {'steps':>5} {'batch':>5} {'ESPnet':>8} {'asrkit':>8} {'ratio':>6}")
-    for seconds, steps in CASES:
+    for seconds, steps, cpu_batches in CASES:
         rows = {}
-        for batch in batches:
+        for batch in args.batches or (cpu_batches if device.type == "cpu" else [1, 64]):
             rows[batch] = [
                 speed(side, batch, seconds, steps, device, args.repeats, clock) for side in (theirs, ours)
             ]

@@ -1,5 +1,7 @@
 """The prefix recurrence in Triton: a program a hypothesis, and a parallel scan over its frames."""
 
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl
@@ -9,7 +11,7 @@ BLOCK = 512
 
 
 @triton.jit
-def _add(a, b):  # type: ignore[no-untyped-def]
+def _add(a, b):
     high = tl.maximum(a, b)
     finite = tl.where(high == float("-inf"), 0.0, high)
     return high + tl.log(1.0 + tl.exp(tl.minimum(a, b) - finite))
@@ -18,7 +20,7 @@ def _add(a, b):  # type: ignore[no-untyped-def]
 @triton.jit
 def _compose(
     label_1, leave_1, blank_1, new_label_1, new_blank_1, label_2, leave_2, blank_2, new_label_2, new_blank_2
-):  # type: ignore[no-untyped-def]
+):
     """Join two runs of frames. A run maps the probabilities of being in the label and in the blank to
 
     in_label * label + new_label, and in_label * leave + in_blank * blank + new_blank.
@@ -33,7 +35,7 @@ def _compose(
 
 
 @triton.jit
-def _extend(entries, labels, blanks, lengths, states, frames, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _extend(entries, labels, blanks, lengths, states, frames, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     length = tl.minimum(tl.load(lengths + row), frames)
     offsets = tl.arange(0, BLOCK)

@@ -7,6 +7,9 @@ from torch import Tensor
 from asrkit.kernels.ctc_prefix import ANY, BLANK, extend
 from asrkit.models.layers import valid_frames
 
+# Hypotheses x candidates x frames summed at once, which bounds memory under a wide beam.
+MOST_TERMS = 1 << 22
+
 
 class CtcPrefixScorer:
     """A candidate's score is one sum over its parent's state. Only survivors need the recurrence."""
@@ -39,8 +42,11 @@ class CtcPrefixScorer:
         return (scores - self.prefix.nan_to_num(neginf=0.0)[:, None]) * self.weight
 
     def score(self, candidates: Tensor) -> Tensor:
-        entries, labels = self._terms(self.states, self.last, candidates)
-        return self._change(_log_sum(labels.add_(entries)))
+        sums = []
+        for some in candidates.split(max(1, MOST_TERMS // self.blanks.numel()), 1):
+            entries, labels = self._terms(self.states, self.last, some)
+            sums.append(_log_sum(labels.add_(entries)))
+        return self._change(torch.cat(sums, 1))
 
     def final(self) -> Tensor:
         return self._change(self.states[:, ANY].gather(1, self.lengths[:, None]))[:, 0]
