@@ -42,3 +42,33 @@ def cli(capsys):
         return (code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def beeps(tmp_path_factory):
+    """Manifests for training and testing."""
+    from tiny import write_corpus
+
+    folder = tmp_path_factory.mktemp("beeps")
+    return write_corpus(folder / "train", 60), write_corpus(folder / "test", 12, seed=1)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, beeps):
+    """The folder of a finished run with both heads. Tests must leave it as it is."""
+    from tiny import TINY
+
+    from asrkit.cli.main import main
+
+    run = tmp_path_factory.mktemp("trained") / "run"
+    main(
+        [
+            "train",
+            *TINY,
+            f"data.train={beeps[0]}",
+            f"data.test={beeps[1]}",
+            f"run_dir={run}",
+            "trainer.max_epochs=20",
+        ]
+    )
+    return run

@@ -38,7 +38,8 @@ def reading(folder: Path) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"{folder}: the model is damaged: {type(error).__name__}: {error}") from None
+        cause = " ".join(" ".join(str(error).splitlines()[:2]).split())[:300]
+        raise UserError(f"{folder}: the model is damaged: {type(error).__name__}: {cause}") from None
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -49,7 +49,8 @@ def train(settings: Settings) -> str | None:
         training = None if run.trained else Training(settings, corpora, run, trainer)
     with run.claimed(settings, corpora.fingerprint):
         for path, corpus in corpora.to_keep.items() if run.leads else ():
-            corpus.write(path)
+            if not (run.record and path.exists()):
+                corpus.write(path)
         if training:
             training.run()
         elif run.leads:
