@@ -63,7 +63,13 @@ def test_any_split_of_a_step_gives_one_process_s_gradients_and_errors(cli, sets,
         ]
         ranks = [start(*command, env=env, program=[*torchrun, "-m", "asrkit"])]
     else:
-        env |= {"SLURM_NTASKS": "2", "SLURM_NNODES": "2", "SLURM_JOB_NAME": "asr", "SLURM_LOCALID": "0"}
+        env |= {
+            "SLURM_NTASKS": "2",
+            "SLURM_NTASKS_PER_NODE": "1",
+            "SLURM_NNODES": "2",
+            "SLURM_JOB_NAME": "asr",
+            "SLURM_LOCALID": "0",
+        }
         ranks = [start(*command, env={**env, "SLURM_PROCID": node, "SLURM_NODEID": node}) for node in "01"]
     assert sum("| greedy" in finish(rank)[0] for rank in ranks) == bool(ranks)
     (ours, errors), (expected, expected_errors) = (
