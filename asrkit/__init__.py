@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from asrkit.errors import UserError
 
 if TYPE_CHECKING:
-    from asrkit.infer.recognizer import Recognizer, load
+    from asrkit.infer.loading import load
+    from asrkit.infer.recognizer import Recognizer
     from asrkit.kernels.ctc import ctc_loss
     from asrkit.search.ctc_decoder import CtcDecoder
 
@@ -17,7 +18,7 @@ _HOMES = {
     "CtcDecoder": "asrkit.search.ctc_decoder",
     "Recognizer": "asrkit.infer.recognizer",
     "ctc_loss": "asrkit.kernels.ctc",
-    "load": "asrkit.infer.recognizer",
+    "load": "asrkit.infer.loading",
 }
 
 

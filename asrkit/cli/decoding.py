@@ -41,7 +41,7 @@ class Arguments:
         search = self.search
         name = search.pop("name", self.settings.get("search"))
         SearchOptions().updated({"name": name or "beam", **search})  # Before the slow imports.
-        from asrkit.infer.recognizer import load
+        from asrkit.infer.loading import load
 
         sys.path.append(str(Path.cwd()))
         recognizer = load(model, self.settings.get("device"), self.settings.get("encoder"))

@@ -14,7 +14,8 @@ from asrkit.data.augment import Augmenter
 from asrkit.data.cache import AudioCache
 from asrkit.data.corpus import Corpus
 from asrkit.errors import UserError
-from asrkit.infer.recognizer import Recognizer, import_encoder
+from asrkit.infer.loading import import_encoder
+from asrkit.infer.recognizer import Recognizer
 from asrkit.lm.neural import load_neural_lm
 from asrkit.models.model import ENCODERS, Builder, Model
 from asrkit.text.normalize import Normalizer

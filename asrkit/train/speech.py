@@ -15,7 +15,8 @@ from asrkit.data.health import overlap
 from asrkit.data.plan import BatchPlan
 from asrkit.errors import UserError
 from asrkit.files import write_text
-from asrkit.infer.recognizer import Recognizer, load
+from asrkit.infer.loading import load
+from asrkit.infer.recognizer import Recognizer
 from asrkit.models.model import Model
 from asrkit.text.tokenizers import Tokenizer, load_tokenizer
 from asrkit.train import build
