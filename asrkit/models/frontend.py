@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchaudio.compliance.kaldi import get_mel_banks
 
 from asrkit.errors import UserError
+from asrkit.models.layers import valid_frames
 
 PREEMPHASIS = 0.97
 
@@ -20,8 +21,10 @@ class LogMel(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, sample_rate: int = 16000, mels: int = 80) -> None:
+    def __init__(self, sample_rate: int = 16000, mels: int = 80, center: bool = False) -> None:
+        """`center` takes each utterance's own mean away, and with it the gain and the microphone."""
         super().__init__()
+        self.center = center
         if not 4000 <= sample_rate <= 96000 or not 16 <= mels <= 256:
             raise UserError("the front end takes a sample_rate of 4000 to 96000, and 16 to 256 mels")
         self.sample_rate, self.output_dim = sample_rate, mels
@@ -65,4 +68,8 @@ class LogMel(nn.Module):
 
     def forward(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """[B, samples], [B] -> [B, T, mels], [B]."""
-        return self._floored(audio).sub_(self.mean).div_(self.std), self.output_lengths(lengths)
+        features, frames, mean = self._floored(audio), self.output_lengths(lengths), self.mean
+        if self.center:
+            valid = valid_frames(frames, features.shape[1])[..., None]
+            mean = (features * valid).sum(1, keepdim=True) / frames.clamp(min=1)[:, None, None]
+        return features.sub_(mean).div_(self.std), frames

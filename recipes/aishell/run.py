@@ -1,0 +1,6 @@
+"""AISHELL-1: python recipes/aishell/run.py corpus=PATH [KEY=VALUE ...]"""
+
+from asrkit.cli.recipe import run_recipe
+
+if __name__ == "__main__":
+    run_recipe("aishell")

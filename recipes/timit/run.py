@@ -1,0 +1,6 @@
+"""TIMIT phones: python recipes/timit/run.py corpus=PATH [KEY=VALUE ...]"""
+
+from asrkit.cli.recipe import run_recipe
+
+if __name__ == "__main__":
+    run_recipe("timit")
