@@ -89,14 +89,19 @@ def code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.int32) + 1
 
 
-def build_trie(strings: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The table of these strings' prefixes, and for each of their characters: node, string, depth from 1."""
+def build_trie(
+    strings: Sequence[str], size: int = 0
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The table of these strings' prefixes, and for each of their characters: node, string, depth from 1.
+
+    `size` is the number of prefixes, if known.
+    """
     spans = np.fromiter(map(len, strings), np.int64, len(strings)) + 1
     symbols = code_points("".join([" ", " ".join(strings)]))  # The place before each string is the root's.
     owners = np.repeat(np.arange(len(strings)), spans)
     depths = np.arange(len(owners)) - (np.cumsum(spans) - spans)[owners]
     by_depth = np.argsort(depths.astype(np.min_scalar_type(spans.max(initial=0))), kind="stable")
-    table, nodes = new_table(len(symbols)), np.zeros(len(owners), np.int32)
+    table, nodes = new_table(size or len(symbols)), np.zeros(len(owners), np.int32)
     if len(owners):
         _insert(table, symbols, by_depth[len(strings) :], nodes)
     real = depths > 0

@@ -17,12 +17,14 @@ from asrkit.errors import UserError
 from asrkit.lm.automaton import ABSENT, ROOT, child, code_points, helper, kernel, new_table
 from asrkit.lm.hotwords import as_phrases, compile_hotwords, fold, match
 from asrkit.lm.ngram import NgramLM, address, load_lm, query
-from asrkit.lm.units import match_units
+from asrkit.lm.units import MASK_BITS, match_units
 from asrkit.text.vocabulary import Vocabulary
 
 HOTWORD_WEIGHT = 6.0
 # An unknown word scores as the rarest known one, less a fixed cost and a share of guessing its letters.
-UNKNOWN_COST, SPELLING_SHARE = 5.0, 0.5
+UNKNOWN_COST, SPELLING_SHARE = 2.0, 0.25
+_GLUED = -17.0  # Under a small model it costs two of the rarest words, down to this, so gluing gains nothing.
+LIFT = 2
 PARTS = ("lm", "length", "unknown", "hotwords")
 END = -1  # The token that ends the sentence.
 _NONE, _WORD, _CHAR, _TOKEN = range(4)
@@ -112,7 +114,7 @@ class Fusion:
                 "beta": beta,
                 "rarest": units.rarest,
                 "to_rarest": units.rarest - ngrams["score"][unknown],
-                "unknown_cost": UNKNOWN_COST,
+                "unknown_cost": max(UNKNOWN_COST, min(-units.rarest, units.rarest - _GLUED)),
                 "letter_cost": SPELLING_SHARE * units.letter_cost,
             }
             for name, value in values.items():
@@ -139,11 +141,13 @@ class Fusion:
         self.tables = self.tables._replace(
             settings=settings, hotwords=compile_hotwords(phrases, self._alphabet)
         )
-        self.parts = PARTS[:3] * (self.lm is not None) + PARTS[3:] * self.biased
+        self.has_part = [self.lm is not None] * 3 + [self.biased]
         self.active = bool(values["kind"] or self.biased)
-        # About the most that one token gains, for pruning before it is scored.
-        lent = max(values["hotword_weight"], 0) * self.biased
-        self.reach = math.exp(max(values["beta"], 0) + 2 * values["alpha"] + lent / 4)
+        # About the most that a token multiplies a probability by: inside a word, and anywhere.
+        lent = max(values["hotword_weight"], 0) * self.biased / 4
+        anywhere = math.exp(max(values["beta"], 0) + 2 * values["alpha"] + lent)
+        self.reach = math.exp(lent) if values["kind"] in (_NONE, _WORD) else anywhere, anywhere
+        self.lift = LIFT * lent  # How much less likely a token may be and still start a hotword.
         self.start = np.zeros(1, STATE)
         self.start["context"], self.start["letters"] = self._context, -1
         table = self.tables.hotwords
@@ -175,6 +179,14 @@ class Fusion:
 
 
 @helper
+def inside_word(tables: Tables, state: Any, token: int) -> bool:
+    """Whether the token goes on with a word, as a single letter. A word model can then only lower the score."""
+    first = tables.starts[token + 1]
+    single = tables.starts[token + 2] == first + 1
+    return single and state.letters > 0 and tables.letters[first].folded != _SPACE
+
+
+@helper
 def extend(tables: Tables, state: Any, token: int) -> None:
     """Append a token, or END, to a STATE in place."""
     settings = tables.settings[0]
@@ -197,7 +209,9 @@ def extend(tables: Tables, state: Any, token: int) -> None:
                 unit = unit if unit else settings.unknown
                 cost += settings.letter_cost * state.letters
             elif not space and state.prefix != ABSENT:
-                state.prefix = child(tables.lexicon, np.int64(state.prefix), np.int64(letter.symbol))
+                node, symbol = np.int64(state.prefix), np.int64(letter.symbol)
+                possible = np.int32(tables.lexicon[node].score) >> symbol % MASK_BITS & 1
+                state.prefix = child(tables.lexicon, node, symbol) if possible else ABSENT
         elif settings.kind == _CHAR:
             held, unit = settings.space if state.letters == 0 and not space else 0, 0 if space else unit
         if settings.kind != _NONE and (held or unit or token == END):

@@ -10,13 +10,11 @@ import numpy as np
 
 from asrkit.errors import UserError
 from asrkit.lm.automaton import ROOT, build_trie, follow, helper
+from asrkit.text.scripts import UNSPACED, count_unspaced
 
 log = logging.getLogger(__name__)
 
-# Thai, Lao, Burmese, Khmer, kana and Han: scripts that put no spaces between words.
-UNSPACED = re.compile(
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]"
-)
+_UNSPACED = re.compile(f"[{UNSPACED}]")
 _FULL_LENGTH = 8  # Letters that earn a full hotword weight. Shorter words are more often heard by mistake.
 
 
@@ -54,10 +52,12 @@ def compile_hotwords(phrases: tuple[str, ...], alphabet: frozenset[str]) -> np.n
         spelled = [phrase for phrase in spelled if lacking.isdisjoint(phrase)]
     spelled = [phrase for phrase in spelled if phrase]
     letters = np.fromiter(map(len, spelled), np.float64, len(spelled))
-    if UNSPACED.search(text):  # Such a character says about as much as three letters.
-        letters += [2 * len(UNSPACED.findall(phrase)) for phrase in spelled]
+    if count_unspaced(text):  # Such a character says about as much as three letters.
+        letters += [2 * count_unspaced(phrase) for phrase in spelled]
         if " " in alphabet:
-            spelled = [" " * (not UNSPACED.match(p)) + p + " " * (not UNSPACED.match(p[-1])) for p in spelled]
+            spelled = [
+                " " * (not _UNSPACED.match(p)) + p + " " * (not _UNSPACED.match(p[-1])) for p in spelled
+            ]
     elif " " in alphabet:
         spelled = [f" {phrase} " for phrase in spelled]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from asrkit.lm.ngram import NgramLM
 from asrkit.lm.text import LmText, encode, in_units, normalized
-from asrkit.lm.units import _BOUNDARIES
+from asrkit.lm.units import BOUNDARIES
 from asrkit.text.normalize import Normalizer
 from asrkit.text.tokenizers import Tokenizer
 from asrkit.text.vocabulary import WORD_START
@@ -64,7 +64,7 @@ def perplexity(
     """Score `text` in the LM's own units and, with `match_case`, in the letter case that it knows best."""
     result = Perplexity(unit or _unit_of(lm))
     split = partial(in_units, unit=result.unit, tokenizer=tokenizer)
-    boundary = next((mark for mark in _BOUNDARIES if mark in lm), "")
+    boundary = next((mark for mark in BOUNDARIES if mark in lm), "")
     sentences = text.sentences
     if match_case and result.unit != "token":  # A tokenizer has its own case.
 

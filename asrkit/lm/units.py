@@ -8,12 +8,14 @@ import numpy as np
 
 from asrkit.errors import UserError, unknown
 from asrkit.lm.automaton import build_trie
-from asrkit.lm.hotwords import UNSPACED, fold
+from asrkit.lm.hotwords import fold
 from asrkit.lm.ngram import NgramLM
+from asrkit.text.scripts import count_unspaced
 from asrkit.text.vocabulary import WORD_START
 
+MASK_BITS = 24  # As many as a float32 holds.
 UNITS = ("auto", "word", "char", "token")
-_BOUNDARIES = ("<space>", WORD_START, "|", "<sp>", "_")  # How character models write the space.
+BOUNDARIES = ("<space>", WORD_START, "|", "<sp>", "_")  # How character models write the space.
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,9 @@ class Units:
     space: int  # The unit between words in a character model, or 0.
     rarest: float  # The lowest 1-gram score of a real word.
     letter_cost: float  # Of guessing one letter of the alphabet.
-    lexicon: np.ndarray  # Word prefixes: `rest` is the best 1-gram score below, `link` the word or 0.
+    # Word prefixes. `link` is the word or 0, `rest` the best 1-gram score below, and `score` has bit
+    # symbol % MASK_BITS set for each child, which spares most failing look-ups.
+    lexicon: np.ndarray
 
 
 @lru_cache(maxsize=4)
@@ -52,18 +56,23 @@ def match_units(lm: NgramLM, tokens: tuple[str, ...], spellings: tuple[str, ...]
             f"{lm.path}: this language model covers only {shared} of the model's {len(ours)} characters "
             f"(it lacks {' '.join(sorted(ours - theirs)[:10])}). Is it for another language?"
         )
-    kind = _choose_kind(lm, {w for w in ids if w in _BOUNDARIES or w[:1] != "<"}, tokens, has_spaces, kind)
+    kind = _choose_kind(lm, {w for w in ids if w in BOUNDARIES or w[:1] != "<"}, tokens, has_spaces, kind)
 
-    lexicon, nodes, owners, depths = build_trie(list(ids) if kind == "word" else [])
+    spelled = list(ids) if kind == "word" else []
+    # Words share most of their prefixes. A table of just the right size stays in the processor's cache.
+    lexicon, nodes, owners, depths = build_trie(spelled, np.count_nonzero(build_trie(spelled)[0]["symbol"]))
     if kind == "word":
         word = np.fromiter(ids.values(), np.int32, len(ids))[owners]
         last = depths == np.bincount(owners)[owners]
         lexicon["link"], lexicon["rest"] = 0, -np.inf
         lexicon["link"][nodes[last]] = word[last]
         np.maximum.at(lexicon["rest"], nodes, unigrams[word])
+        used, masks = lexicon[lexicon["symbol"] > 0][1:], np.zeros(len(lexicon), np.int32)
+        np.bitwise_or.at(masks, used["parent"], 1 << used["symbol"] % MASK_BITS)
+        lexicon["score"] = masks
     plausible = unigrams[numbers][unigrams[numbers] > -50]
     rarest = float(plausible.min()) if len(plausible) else -50.0
-    space = next((ids[mark] for mark in _BOUNDARIES if mark in ids and mark not in ours), 0)
+    space = next((ids[mark] for mark in BOUNDARIES if mark in ids and mark not in ours), 0)
     return Units(kind, folded, ids, space, rarest, math.log(len(ours) + 1), lexicon)
 
 
@@ -74,11 +83,11 @@ def _cases(characters: set[str]) -> tuple[bool, bool]:
 def _choose_kind(lm: NgramLM, units: set[str], tokens: tuple[str, ...], has_spaces: bool, asked: str) -> str:
     """The kind of the model's units. One that was asked for stands unless the units rule it out."""
     most = 0.9 * len(units)
-    single = sum(len(unit) == 1 or unit in _BOUNDARIES for unit in units) >= most
+    single = sum(len(unit) == 1 or unit in BOUNDARIES for unit in units) >= most
     pieces = sum(len(unit) > 1 and unit[0] == WORD_START for unit in units) > 0.02 * len(units)
     known = len(units.intersection(tokens))
-    bounded = not units.isdisjoint(_BOUNDARIES)
-    unspaced = len(UNSPACED.findall("".join(units))) > len(units) / 2
+    bounded = not units.isdisjoint(BOUNDARIES)
+    unspaced = count_unspaced("".join(units)) > len(units) / 2
     if pieces:
         found = "token" if known >= most else None
     elif single:

@@ -6,12 +6,15 @@ paths is then one addition. The beam has two halves, this frame's and the next o
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import carray, njit, types
+from numba.extending import intrinsic
 
 from asrkit.lm.automaton import MIX, helper, kernel
-from asrkit.lm.fusion import END, Tables, extend
+from asrkit.lm.fusion import END, PARTS, STATE, Tables, extend, inside_word
+from asrkit.search.ctc_frames import select
 
 PREFIX = np.dtype(
     [
@@ -31,12 +34,44 @@ LINK = np.dtype([("before", "i4"), ("token", "i4")])
 SEARCH = np.dtype(
     [
         *[(name, "i8") for name in ("blank", "beam", "keep", "exact", "fusing")],
-        *[(name, "f8") for name in ("ratio", "reach")],
+        *[(name, "f8") for name in ("margin", "ratio", "inside", "reach")],
         *[(name, "i8") for name in ("frames", "half", "count", "links")],
         *[(name, "f8") for name in ("scale", "log_scale")],
     ]
 )
+# The tokens are tokens[start:end], last first. An unused result starts at -1.
+RESULT = np.dtype([*[(name, "f8") for name in ("score", "ctc", *PARTS)], ("start", "i8"), ("end", "i8")])
 _MAX_STEP = 150.0  # In natural logs. It keeps products inside float64; final scores are not clipped.
+
+
+class Beam(NamedTuple):
+    """A search's memory. The kernels allocate nothing."""
+
+    search: np.ndarray  # One SEARCH: the settings, and how far it has come.
+    prefixes: np.ndarray
+    states: np.ndarray  # Each prefix's fusion state.
+    ranks: np.ndarray
+    links: np.ndarray  # The tree of tokens so far.
+    index: np.ndarray  # Scratch for a hash table.
+    offered: np.ndarray  # Each token's probability during a frame, and otherwise zero.
+
+    @staticmethod
+    def allocate(search: np.ndarray, columns: int, prefixes: int, links: int) -> "Beam":
+        slots = 2 * (prefixes + 1)
+        halves = np.empty(slots, PREFIX), np.empty(slots, STATE), np.empty(slots, RANK)
+        scratch = np.empty((4 * slots, 2), np.int64), np.zeros(columns)
+        return Beam(search.copy(), *halves, np.empty(links, LINK), *scratch)
+
+    def grown(self) -> "Beam":
+        """The same search with more of whatever ran out."""
+        half, count, links, width = self.search[["half", "count", "links", "beam"]].item()
+        if links + count > len(self.links):
+            return self._replace(links=np.concatenate([self.links, self.links]))
+        ranks = self.ranks[half * len(self.ranks) // 2 :][:count]
+        new = Beam.allocate(self.search, len(self.offered), min(2 * len(self.ranks), width), 0)
+        new.prefixes[:count], new.states[:count] = self.prefixes[ranks["slot"]], self.states[ranks["slot"]]
+        new.ranks["slot"], new.ranks["p"][:count], new.search["half"] = range(len(new.ranks)), ranks["p"], 0
+        return new._replace(links=self.links)
 
 
 @helper
@@ -66,23 +101,20 @@ def _admit(
 
 
 @kernel
-def advance(
-    searches: np.ndarray,
-    tables: Tables,
-    starts: np.ndarray,
-    choices: np.ndarray,
-    t: int,
-    prefixes: np.ndarray,
-    states: np.ndarray,
-    ranks: np.ndarray,
-    links: np.ndarray,
-    index: np.ndarray,
-    offered: np.ndarray,
-) -> int:
-    """Consume a Shortlist from frame t. Gives the frame it stopped at: earlier than the end if out of room.
+def reset(beam: Beam, start: np.ndarray) -> None:
+    """Leave only the empty prefix, with the fusion state start[0]."""
+    search, empty = beam.search[0], beam.prefixes[0]
+    search.frames, search.half, search.count, search.links, search.scale, search.log_scale = 0, 0, 1, 0, 1, 0
+    for slot in range(len(beam.ranks)):
+        beam.ranks[slot].slot = slot
+    beam.ranks[0].p, beam.states[0] = 1.0, start[0]
+    empty.blank, empty.label, empty.fused, empty.hash, empty.recent, empty.token = 1, 0, 0, 1, 0, END
 
-    `index` is scratch with at least 8 rows for each slot of a half, and `offered` [V] is all zeros.
-    """
+
+@kernel
+def advance(beam: Beam, tables: Tables, starts: np.ndarray, choices: np.ndarray, t: int) -> int:
+    """Consume a Shortlist from frame t. Gives the frame it stopped at: before the end if out of room."""
+    searches, prefixes, states, ranks, links, index, offered = beam
     search, room = searches[0], len(prefixes) // 2
     while t < len(starts) - 1:
         first, last = starts[t], starts[t + 1]
@@ -136,11 +168,11 @@ def advance(
         for at in range(first, last):
             offered[choices[at].token] = choices[at].p
 
-        # Prefixes that stay as they are, with the paths that reach them from a parent in the beam.
         kept, floor = 0, 0.0
         for k in range(old, old + count):
             if ranks[k].p == 0:
                 continue
+            # The prefix as it is, with the paths that reach it from a parent in the beam.
             prefix = prefixes[ranks[k].slot]
             blank, label = ranks[k].p * offered[search.blank], 0.0
             if prefix.token != END and offered[prefix.token] > 0:
@@ -157,16 +189,16 @@ def advance(
                 prefixes[slot].blank, prefixes[slot].label = blank, label
                 kept, floor = _admit(search, ranks, new, kept, blank + label, pruning)
 
-        # New prefixes. Fusion is consulted only for those that it could still lift into the beam.
-        for k in range(old, old + count):
-            prefix, history = prefixes[ranks[k].slot], -1
+            # Its extensions. Fusion is consulted only for those that it could still lift into the beam.
+            history = -1
             for at in range(first, last):
                 token, p = choices[at].token, ranks[k].p * choices[at].p
                 if p * search.reach <= floor:
                     break
                 if token == prefix.token:
                     p = prefix.blank * choices[at].p
-                if token == search.blank or p * search.reach <= floor:
+                reach = search.inside if inside_word(tables, states[ranks[k].slot], token) else search.reach
+                if token == search.blank or p * reach <= floor:
                     continue
                 key = (prefix.hash ^ (prefix.hash >> 29) ^ (token + 1)) * MIX
                 if index[_seek(index, mask, key), 1] >= 0:
@@ -199,10 +231,75 @@ def advance(
 
 
 @kernel
-def trace(prefixes: np.ndarray, slot: int, links: np.ndarray, tokens: np.ndarray) -> int:
-    """Write a prefix's tokens at the end of `tokens`, which has a place a frame. Gives where they start."""
-    at, token, history = len(tokens), prefixes[slot].token, prefixes[slot].history
-    while token != END:
-        at -= 1
-        tokens[at], token, history = token, links[history].token, links[history].before
-    return at
+def conclude(beam: Beam, tables: Tables, results: np.ndarray, tokens: np.ndarray, used: int) -> int:
+    """Write the best whole sentences to `results` [N] and their tokens from tokens[used], which needs a
+    place for each frame and result. Gives the places then used. The search itself can go on.
+    """
+    search, room = beam.search[0], len(beam.ranks) // 2
+    old, new = search.half * room, (1 - search.half) * room
+    kept = 0
+    for k in range(search.count):
+        rank, state = beam.ranks[old + k], beam.states[new]  # The idle half serves as scratch.
+        beam.states[new] = beam.states[rank.slot]
+        if search.fusing:
+            extend(tables, state, END)
+        ctc = math.log(rank.p) + math.log(search.scale) + search.log_scale - beam.prefixes[rank.slot].fused
+        at = kept
+        while len(results) < search.count and at > 0 and results[at - 1].score < ctc + state.total:
+            if at < len(results):
+                results[at] = results[at - 1]
+            at -= 1
+        if at < len(results):
+            result, kept = results[at], kept + (kept < len(results))
+            result.score, result.ctc, result.end = ctc + state.total, ctc, rank.slot
+            result.lm, result.length, result.unknown = state.lm, state.length, state.unknown
+            result.hotwords = state.hotwords
+    for k in range(len(results)):
+        result = results[k]
+        result.start = -1
+        if k < kept:
+            token, history = beam.prefixes[result.end].token, beam.prefixes[result.end].history
+            result.start = used
+            while token != END:
+                tokens[used], token, history = token, beam.links[history].token, beam.links[history].before
+                used += 1
+            result.end = used
+    return used
+
+
+@intrinsic
+def _floats_at(typing: Any, address: Any) -> Any:
+    pointer = types.CPointer(types.float32)
+    return pointer(types.int64), lambda target, builder, _, args: builder.inttoptr(
+        args[0], target.get_value_type(pointer)
+    )
+
+
+@njit(cache=True, nogil=True, no_cfunc_wrapper=True)
+def search_all(
+    beam: Beam,
+    tables: Tables,
+    start: np.ndarray,
+    inputs: np.ndarray,
+    starts: np.ndarray,
+    choices: np.ndarray,
+    results: np.ndarray,
+    tokens: np.ndarray,
+) -> tuple[int, int]:
+    """Decode the float32 arrays whose address and length are in `inputs` [B, 2] into `results` [B, N].
+
+    One call does many, since threads that take Python's lock for each utterance mostly wait for it.
+    The beam must have room for its full width. Gives the first utterance and frame that are unusable.
+    """
+    search, first, used = beam.search[0], 0, np.int64(0)
+    for i in range(len(inputs)):
+        frames = carray(_floats_at(inputs[i, 0]), (inputs[i, 1], len(beam.offered)))
+        own = starts[first : first + len(frames) + 1]
+        bad = select(frames, search.beam, search.margin, search.exact, own, choices)
+        if bad >= 0:
+            return i, bad
+        reset(beam, start)
+        advance(beam, tables, own, choices, np.int64(0))
+        used = conclude(beam, tables, results[i], tokens, used)
+        first += len(frames)
+    return 0, -1

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import accumulate, compress
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -11,26 +12,27 @@ from typing import Any
 import numpy as np
 
 from asrkit.errors import UserError
-from asrkit.lm.fusion import END, HOTWORD_WEIGHT, PARTS, STATE, Fusion, extend_all
+from asrkit.lm.fusion import HOTWORD_WEIGHT, PARTS, Fusion
 from asrkit.lm.ngram import NgramLM
-from asrkit.search.ctc_beam import LINK, PREFIX, RANK, SEARCH, advance, trace
-from asrkit.search.ctc_frames import Shortlist, as_frames, shortlist
+from asrkit.search.ctc_beam import RESULT, SEARCH, Beam, advance, conclude, reset, search_all
+from asrkit.search.ctc_frames import CHOICE, Shortlist, as_frames, refuse_frame, shortlist
 from asrkit.search.greedy import greedy_search
 from asrkit.search.result import Hypothesis
 from asrkit.search.timing import align_words
 from asrkit.text.vocabulary import Vocabulary
 
-# How far below the best, in natural logs, a frame's token and a prefix may lie, for each doubling of the beam.
-TOKEN_MARGIN, BEAM_MARGIN = 1.4, 2.0
-_ALTERNATIVES = 4
+# How far below the best a frame's token and a prefix may lie: natural logs for each doubling of the beam.
+TOKEN_MARGIN, BEAM_MARGIN = 1.0, 1.2
+_AT_ONCE = 1 << 21  # Frames times beam, up to which the worst case is allocated in advance.
 
 
 class CtcDecoder:
     """Prefix beam search over [frames, tokens] logits or log-probabilities, from NumPy or torch.
 
     A hypothesis scores ln p_ctc + alpha * ln p_lm + beta * units, plus its unknown words' cost and its
-    hotwords' credit. `nbest` is the length of the list to keep and return; by default it is whatever
-    survives pruning. A beam that can hold every label sequence prunes nothing. Threads may share a decoder.
+    hotwords' credit. `nbest` is the length of the list to keep and return; by default an eighth of
+    the beam. A beam that can hold every label sequence prunes nothing, and by default returns them all.
+    Threads may share a decoder.
     """
 
     def __init__(
@@ -54,36 +56,39 @@ class CtcDecoder:
             raise UserError(f"frame_seconds must be a positive number, not {frame_seconds!r}")
         self.frame_seconds = frame_seconds
         self.fusion = Fusion(self.vocabulary, lm, alpha, beta, lm_unit, hotwords, hotword_weight)
-        self.exact_frames = _frames_that_fit(len(self.vocabulary) - 1, self.beam)
+        doublings = max(math.log2(self.beam), 3)
+        self._keep = min(self.nbest or max(self.beam // 8, 4), self.beam)
+        self._exact = _frames_that_fit(len(self.vocabulary) - 1, self.beam)
+        # A language model of greater weight can overturn more acoustic evidence.
+        self._margin = TOKEN_MARGIN * doublings + 2 * max(alpha - 0.5, 0) * (lm is not None)
+        self._width = BEAM_MARGIN * doublings
 
     def decode(self, log_probs: Any, hotwords: Iterable[str] | None = None) -> list[Hypothesis]:
         """The n-best list, best first. `hotwords` take the place of the decoder's own for this call."""
-        stream = self.start(hotwords)
-        stream.push(log_probs)
-        return stream.finish()
+        return self._decode_all([as_frames(log_probs, len(self.vocabulary))], self._fusion(hotwords))[0]
 
     def decode_batch(
         self, batch: Iterable[Any], workers: int = 1, hotwords: Sequence[Iterable[str]] | None = None
     ) -> list[list[Hypothesis]]:
         """An n-best list for each unpadded [T, V] array. `hotwords` has a list for each of them."""
-        batch = list(batch)
+        batch, workers = list(batch), _positive("workers", workers)
         if hotwords is not None and (
             len(hotwords) != len(batch) or any(isinstance(h, str) for h in hotwords)
         ):
-            raise UserError(
-                f"decode_batch needs one list of hotwords for each of its {len(batch)} utterances"
-            )
+            raise UserError(f"decode_batch needs a list of hotwords for each of its {len(batch)} utterances")
+        size = 1 if hotwords is not None else max(min(len(batch) // (4 * workers), 512 // self.beam), 1)
 
-        def decode(i: int) -> list[Hypothesis]:
+        def decode(first: int) -> list[list[Hypothesis]]:
+            group = batch[first : first + size]
             try:
-                return self.decode(batch[i], None if hotwords is None else hotwords[i])
+                fusion = self._fusion(None if hotwords is None else hotwords[first])
+                return self._decode_all([as_frames(x, len(self.vocabulary)) for x in group], fusion)
             except UserError as error:
-                raise UserError(f"utterance {i}: {error}") from None
+                raise UserError(f"utterance {first + self._first_refused(group)}: {error}") from None
 
-        if _positive("workers", workers) == 1:
-            return list(map(decode, range(len(batch))))
         with ThreadPoolExecutor(workers) as pool:
-            return list(pool.map(decode, range(len(batch))))
+            groups = (map if workers == 1 else pool.map)(decode, range(0, len(batch), size))
+            return [hypotheses for group in groups for hypotheses in group]
 
     def greedy(self, log_probs: Any) -> Hypothesis:
         """The best path, with no language model or hotwords."""
@@ -91,7 +96,59 @@ class CtcDecoder:
 
     def start(self, hotwords: Iterable[str] | None = None) -> "CtcStream":
         """Begin an utterance whose frames come in pieces."""
-        return CtcStream(self, self.fusion if hotwords is None else self.fusion.with_hotwords(hotwords))
+        return CtcStream(self, self._fusion(hotwords))
+
+    def _fusion(self, hotwords: Iterable[str] | None) -> Fusion:
+        return self.fusion if hotwords is None else self.fusion.with_hotwords(hotwords)
+
+    def _allocate(self, fusion: Fusion, prefixes: int, links: int) -> Beam:
+        limits = self.vocabulary.blank, self.beam, self._keep, self._exact, fusion.active
+        pruning = self._margin + fusion.lift, math.exp(-self._width), *fusion.reach
+        search = np.array([(*limits, *pruning, 0, 0, 0, 0, 0, 0)], SEARCH)
+        return Beam.allocate(search, len(self.vocabulary), prefixes, links)
+
+    def _results(self, length: int) -> int:
+        """How long an n-best list of so many frames may be."""
+        return self.beam if self.nbest is None and length <= self._exact else self._keep
+
+    def _decode_all(self, group: list[np.ndarray], fusion: Fusion) -> list[list[Hypothesis]]:
+        lengths = [len(frames) for frames in group]
+        total, most = sum(lengths), self._results(min(lengths))
+        if self.beam * (total + 64) > _AT_ONCE:
+            return [CtcStream(self, fusion).push(frames).finish() for frames in group]
+        beam = self._allocate(fusion, self.beam, self.beam * (max(lengths) + 1))
+        inputs = np.array([(frames.ctypes.data, len(frames)) for frames in group])
+        starts = np.zeros(total + 1, np.int64)
+        choices = np.empty(total * min(self.beam, len(self.vocabulary)) + 1, CHOICE)
+        results, tokens = np.empty((len(group), most), RESULT), np.empty(total * most, np.int32)
+        tables, _callback = fusion.open()
+        i, bad = search_all(beam, tables, fusion.start, inputs, starts, choices, results, tokens)
+        refuse_frame(group[i], bad)
+        choices.resize(starts[-1], refcheck=False)
+        return [
+            self._hypotheses(fusion, rows, tokens, Shortlist(starts[end - length : end + 1], choices))
+            for rows, length, end in zip(results.tolist(), lengths, accumulate(lengths), strict=True)
+        ]
+
+    def _hypotheses(
+        self, fusion: Fusion, rows: list[Any], buffer: np.ndarray, frames: Shortlist
+    ) -> list[Hypothesis]:
+        rows = sorted([row for row in rows if row[-2] >= 0], reverse=True)
+        hypotheses = []
+        for score, ctc, *parts, start, end in rows[: self._results(len(frames.starts) - 1)]:
+            tokens = buffer[start:end][::-1].tolist()
+            scores = {"ctc": ctc, **dict(compress(zip(PARTS, parts, strict=True), fusion.has_part))}
+            words = partial(align_words, tokens, frames, self.vocabulary, self.frame_seconds)
+            hypotheses.append(Hypothesis(self.vocabulary.text(tokens), tokens, score, scores, words))
+        return hypotheses
+
+    def _first_refused(self, group: list[Any]) -> int:
+        for i, log_probs in enumerate(group):
+            try:
+                self.greedy(log_probs)
+            except UserError:
+                return i
+        return 0
 
 
 class CtcStream:
@@ -101,73 +158,28 @@ class CtcStream:
         self._decoder, self._fusion = decoder, fusion
         self._tables, self._callback = fusion.open()
         self._frames: list[Shortlist] = []
-        self._length = 0
-        doublings = max(math.log2(decoder.beam), 3)
-        self._margin = TOKEN_MARGIN * doublings
-        keep = min(decoder.nbest or _ALTERNATIVES, decoder.beam)
-        limits = decoder.vocabulary.blank, decoder.beam, keep, decoder.exact_frames, fusion.active
-        pruning = math.exp(-BEAM_MARGIN * doublings), fusion.reach
-        self._search = np.array([(*limits, *pruning, 0, 0, 1, 0, 1.0, 0.0)], SEARCH)
-        self._offered, self._links = np.zeros(len(decoder.vocabulary)), np.empty(4096, LINK)
-        self._allocate(min(decoder.beam, 256) + 1)
-        self._prefixes[0], self._states[:1] = (1.0, 0.0, 1.0, 0.0, 1, 0, 0, END, 0), fusion.start
-        self._ranks["p"][0] = 1.0
+        self._beam = decoder._allocate(fusion, min(decoder.beam, 64), 1024)
+        reset(self._beam, fusion.start)
 
-    def push(self, log_probs: Any) -> None:
+    def push(self, log_probs: Any) -> "CtcStream":
         """Add the next [T, V] frames. Frames that are refused leave the search as it was."""
-        decoder = self._decoder
-        frames = as_frames(log_probs, len(decoder.vocabulary))
-        listed = shortlist(frames, decoder.beam, self._margin, decoder.exact_frames - self._length)
-        self._frames.append(listed)
-        self._length += len(frames)
+        frames, search = as_frames(log_probs, len(self._decoder.vocabulary)), self._beam.search[0]
+        self._frames.append(
+            shortlist(frames, search["beam"], search["margin"], search["exact"] - search["frames"])
+        )
         t = 0
-        while True:
-            beam = self._prefixes, self._states, self._ranks, self._links, self._index, self._offered
-            t = advance(self._search, self._tables, *listed, t, *beam)
-            if t == len(frames):
-                return
-            self._grow()
+        while (t := advance(self._beam, self._tables, *self._frames[-1], t)) < len(frames):
+            self._beam = self._beam.grown()
+        return self
 
     def finish(self) -> list[Hypothesis]:
-        """The n-best list if the utterance ends here. More frames may follow, so it serves partial results."""
-        decoder, search = self._decoder, self._search[0]
-        ranks = self._ranked()
-        states = self._states[ranks["slot"]]
-        if self._fusion.active:
-            extend_all(self._tables, states, np.full(len(states), END))
-        ctc = np.log(ranks["p"]) + (math.log(search["scale"]) + search["log_scale"])
-        ctc -= self._prefixes["fused"][ranks["slot"]]
-        totals = ctc + states["total"]
+        """The n-best list if the utterance ends here. More frames may follow: this gives partial results."""
+        length, count = self._beam.search[["frames", "count"]].item()
+        results = np.empty(min(self._decoder._results(length), count), RESULT)
+        tokens = np.empty(length * len(results), np.int32)
+        conclude(self._beam, self._tables, results, tokens, 0)
         self._frames = [Shortlist.join(self._frames)]
-        buffer, hypotheses = np.empty(self._length, np.int32), []
-        for k in np.argsort(-totals, kind="stable")[: decoder.nbest].tolist():
-            tokens = buffer[trace(self._prefixes, ranks["slot"][k], self._links, buffer) :].tolist()
-            parts = dict(zip(PARTS, states[k].item(), strict=False))
-            scores = {"ctc": float(ctc[k])} | {name: parts[name] for name in self._fusion.parts}
-            words = partial(align_words, tokens, self._frames[0], decoder.vocabulary, decoder.frame_seconds)
-            hypotheses.append(
-                Hypothesis(decoder.vocabulary.text(tokens), tokens, float(totals[k]), scores, words)
-            )
-        return hypotheses
-
-    def _ranked(self) -> np.ndarray:
-        base = self._search["half"][0] * (len(self._ranks) // 2)
-        return self._ranks[base : base + self._search["count"][0]]
-
-    def _allocate(self, room: int) -> None:
-        self._prefixes, self._states = np.empty(2 * room, PREFIX), np.empty(2 * room, STATE)
-        self._ranks, self._index = np.empty(2 * room, RANK), np.empty((8 * room, 2), np.int64)
-        self._ranks["slot"] = np.arange(2 * room)
-
-    def _grow(self) -> None:
-        ranks = self._ranked()
-        if self._search["links"][0] + len(ranks) > len(self._links):
-            self._links = np.concatenate([self._links, np.empty_like(self._links)])
-            return
-        prefixes, states = self._prefixes[ranks["slot"]], self._states[ranks["slot"]]
-        self._allocate(min(2 * len(self._ranks), self._decoder.beam + 1))
-        self._prefixes[: len(ranks)], self._states[: len(ranks)] = prefixes, states
-        self._ranks["p"][: len(ranks)], self._search["half"] = ranks["p"], 0
+        return self._decoder._hypotheses(self._fusion, results.tolist(), tokens, self._frames[0])
 
 
 def _positive(name: str, value: Any) -> int:

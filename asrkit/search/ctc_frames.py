@@ -29,7 +29,7 @@ class Shortlist(NamedTuple):
 
 
 def as_frames(output: Any, columns: int) -> np.ndarray:
-    """Logits, log-probabilities or probabilities from NumPy or torch, as read-only float32 logits [T, V]."""
+    """Logits, log-probabilities or probabilities from NumPy or torch, as float32 logits [T, V]."""
     if hasattr(output, "detach"):
         output = output.detach().float().cpu().numpy()
     try:
@@ -44,20 +44,18 @@ def as_frames(output: Any, columns: int) -> np.ndarray:
     if frames.shape[1] != columns:
         hint = "Is it transposed?" if len(frames) == columns else "It needs one for each, the blank included."
         raise UserError(
-            f"the model's output has {frames.shape[1]} columns, but the vocabulary has {columns} tokens. {hint}"
+            f"the model's output has {frames.shape[1]} columns but the vocabulary {columns} tokens. {hint}"
         )
     probable = len(frames) and 0 <= frames.item(0) <= 1 and frames[0].min() >= 0  # Spares most a full pass.
     if probable and frames.min() >= 0 and np.allclose(frames.sum(1), 1, atol=0.01):
         with np.errstate(divide="ignore"):
             frames = np.log(frames)
-    frames = frames.view()
-    frames.setflags(write=False)  # One array type, so one compilation.
     return frames
 
 
 def shortlist(frames: np.ndarray, most: int, margin: float, whole: int = 0) -> Shortlist:
     """Up to `most` tokens within `margin` of each frame's best. The first `whole` frames have no margin."""
-    starts = np.empty(len(frames) + 1, np.int64)
+    starts = np.zeros(len(frames) + 1, np.int64)
     choices = np.empty(len(frames) * min(most, frames.shape[1]) + 1, CHOICE)
     refuse_frame(frames, select(frames, most, margin, whole, starts, choices))
     return Shortlist(starts, choices[: starts[-1]].copy())
@@ -109,8 +107,7 @@ def _total(frames: np.ndarray, t: int, top: np.float32, floor: np.float32) -> tu
 def select(
     frames: np.ndarray, most: int, margin: float, whole: int, starts: np.ndarray, choices: np.ndarray
 ) -> int:
-    """Fill a Shortlist that has room for one choice too many. Gives the first unusable frame, or -1."""
-    starts[0] = 0
+    """Fill a Shortlist from starts[0]. It needs a spare choice. Gives the first unusable frame, or -1."""
     for t in range(len(frames)):
         top = _highest(frames, t)
         if not -np.inf < top < np.inf:

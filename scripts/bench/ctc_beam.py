@@ -1,0 +1,181 @@
+"""Time CtcDecoder against pyctcdecode and flashlight with one n-gram model, from arrays in to text out.
+
+    pip install kenlm flashlight-text && pip install --no-deps pyctcdecode pygtrie
+    python scripts/bench/ctc_beam.py test.npz lm.arpa --dev dev.npz
+    python scripts/bench/ctc_beam.py test.npz lm.arpa --dev dev.npz --subwords 5000 --text text.txt
+
+emissions.py describes the files. With --dev each decoder gets its own best weights. --subwords and
+--blur turn real character output into simulated subword output, or that of a weaker model.
+"""
+
+import argparse
+import logging
+import os
+import tempfile
+import time
+from functools import cache
+from pathlib import Path
+
+import jiwer
+import numpy as np
+from emissions import Emissions
+from simulate import blurred, subwords
+
+from asrkit import CtcDecoder
+from asrkit.lm import ngram
+from asrkit.text.vocabulary import Vocabulary
+
+
+def ours(data, lm, beam, alpha, beta):
+    decoder = CtcDecoder(data.vocabulary, data.blank, beam, lm, alpha, beta)
+    return lambda logits: decoder.decode(logits)[0].text
+
+
+@cache
+def _pyctcdecode(spellings, blank, lm):
+    from pyctcdecode import build_ctcdecoder
+
+    pieces = any(len(spelling) > 1 for spelling in spellings)
+    labels = [s.replace(" ", "▁") if pieces else s or chr(0xE000 + i) for i, s in enumerate(spellings)]
+    labels[blank] = ""
+    return build_ctcdecoder(labels, str(lm), unigrams=ngram.load_lm(lm).words[1:])
+
+
+def pyctcdecode_for(data, lm, alpha, beta):
+    decoder = _pyctcdecode(tuple(Vocabulary(data.vocabulary, data.blank).spellings), data.blank, lm)
+    decoder.reset_params(alpha=alpha, beta=beta)
+    return decoder
+
+
+def pyctcdecode(data, lm, beam, alpha, beta):
+    decoder = pyctcdecode_for(data, lm, alpha, beta)
+    return lambda logits: decoder.decode(logits, beam_width=beam)
+
+
+@cache
+def _lexicon(spellings, lm, spell):
+    from flashlight.lib.text.decoder import SmearingMode, Trie
+    from flashlight.lib.text.decoder.kenlm import KenLM
+    from flashlight.lib.text.dictionary import Dictionary
+
+    words = ["<unk>", *(word for word in ngram.load_lm(lm).words[1:] if word[0] != "<")]
+    model, silence = KenLM(str(lm), Dictionary(words)), spellings.index(" ")
+    trie, start = Trie(len(spellings), silence), model.start(False)
+    columns = {spelling: column for column, spelling in enumerate(spellings)}
+    for number, word in enumerate(words[1:], 1):
+        tokens = spell(word) if spell else [columns.get(letter) for letter in word + " "]
+        if None not in tokens:
+            trie.insert(tokens, number, model.score(start, number)[1])
+    trie.smear(SmearingMode.MAX)
+    return words, model, trie, silence
+
+
+def flashlight(data, lm, beam, alpha, beta):
+    from flashlight.lib.text.decoder import CriterionType, LexiconDecoder, LexiconDecoderOptions
+
+    spellings = tuple(Vocabulary(data.vocabulary, data.blank).spellings)
+    words, model, trie, silence = _lexicon(spellings, lm, getattr(data, "spell", None))
+    # 5 tokens a frame and a threshold of 15 make it fast. Its LM scores are in log10.
+    options = LexiconDecoderOptions(
+        beam, 5, 15, alpha * np.log(10), beta, -np.inf, 0, False, CriterionType.CTC
+    )
+    decoder = LexiconDecoder(options, trie, model, silence, data.blank, 0, [], False)
+
+    def decode(logits):  # It compares paths of equal length, so it needs no softmax.
+        results = decoder.decode(logits.ctypes.data, *logits.shape)
+        return " ".join([words[word] for word in results[0].words if word >= 0]) if results else ""
+
+    return decode
+
+
+def timed(work, clock=time.process_time):
+    """The result, and the least time of as many runs as fit in about two seconds."""
+    times = []
+    while sum(times) < 2 and len(times) < 7:
+        start = clock()
+        result = work()
+        times.append(clock() - start)
+    return result, min(times)
+
+
+def wer(data, texts):
+    return 100 * jiwer.wer(data.references, texts)
+
+
+def tuned(build, dev, lm, beam):
+    """Climb from (0.5, 1) to the grid point with the fewest errors."""
+
+    @cache
+    def errors(point):
+        return wer(dev, list(map(build(dev, lm, beam, point[0] / 5 + 0.1, point[1]), dev.logits)))
+
+    point = (2, 1)
+    while True:
+        steps = (0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)
+        best = min(((max(point[0] + a, 0), point[1] + b) for a, b in steps), key=errors)
+        if best == point:
+            return round(point[0] / 5 + 0.1, 1), point[1]
+        point = best
+
+
+def time_loading(lm):
+    with tempfile.TemporaryDirectory() as os.environ["ASRKIT_CACHE"]:
+        for name in ("first", "later"):
+            ngram._load.cache_clear()
+            start = time.perf_counter()
+            ngram.load_lm(lm)
+            print(f"{name} load: {time.perf_counter() - start:.3f} s")
+    del os.environ["ASRKIT_CACHE"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("emissions", type=Path)
+    parser.add_argument("lm", type=Path, help="an ARPA word model, in the references' letter case")
+    parser.add_argument("--dev", type=Path, help="emissions on which to tune each decoder's weights")
+    parser.add_argument("--alpha", type=float, default=0.5)
+    parser.add_argument("--beta", type=float, default=1.0)
+    parser.add_argument("--limit", type=int, help="utterances of each file, at even steps")
+    parser.add_argument("--blur", type=float, help="simulate a weak model with this much noise, such as 1.3")
+    parser.add_argument("--subwords", type=int, help="simulate a vocabulary of this size")
+    parser.add_argument("--text", type=Path, help="sentences from which to learn the subwords")
+    args = parser.parse_args()
+    logging.getLogger("pyctcdecode").setLevel(logging.ERROR)
+
+    def load(path):
+        data = Emissions.load(path, args.limit)
+        data = blurred(data, args.blur) if args.blur else data
+        return subwords(data, args.subwords, args.text) if args.subwords else data
+
+    data, dev = load(args.emissions), args.dev and load(args.dev)
+    time_loading(args.lm)
+    kind = "SIMULATED" if args.blur or args.subwords else "real"
+    print(
+        f"{len(data.logits)} utterances, {data.seconds:.0f} s, {len(data.vocabulary)} tokens, {kind} output"
+    )
+    plain = CtcDecoder(data.vocabulary, data.blank)
+    print(f"greedy WER {wer(data, [plain.greedy(logits).text for logits in data.logits]):.2f}")
+
+    print(f"{'decoder':<12}{'beam':>5}{'alpha':>7}{'beta':>6}{'WER':>7}{'x real time':>13}{'asrkit is':>11}")
+    seconds = []
+    for build, beams in (ours, [32, 10]), (pyctcdecode, [10, 100]), (flashlight, [10, 32]):
+        alpha, beta = tuned(build, dev, args.lm, beams[0]) if dev else (args.alpha, args.beta)
+        for beam in beams:
+            decode = build(data, args.lm, beam, alpha, beta)
+            decode(data.logits[0])
+            texts, spent = timed(lambda decode=decode: list(map(decode, data.logits)))
+            seconds.append(spent)
+            name = "asrkit" if build is ours else build.__name__
+            print(
+                f"{name:<12}{beam:>5}{alpha:>7}{beta:>6}{wer(data, texts):>7.2f}"
+                f"{data.seconds / spent:>13,.0f}{spent / seconds[0]:>10.1f}x",
+                flush=True,
+            )
+
+    decoder = CtcDecoder(data.vocabulary, data.blank, lm=args.lm)
+    one, two = (timed(lambda n=n: decoder.decode_batch(data.logits, n), time.perf_counter)[1] for n in (1, 2))
+    print(f"two threads against one: {one / two:.2f}x")
+
+
+if __name__ == "__main__":
+    main()
