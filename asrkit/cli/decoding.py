@@ -18,10 +18,11 @@ if TYPE_CHECKING:
 
 EPILOG = (
     "settings: search=greedy|beam|attention|rescore|joint, search.beam=10, search.lm=lm.arpa, search.alpha=0.5, "
-    "search.beta=1, search.hotwords=FILE, search.language=NAME, device=cpu, and more in docs/searches.md"
+    "search.beta=1, search.hotwords=FILE, search.language=NAME, device=cpu, dtype=float32, "
+    "and more in docs/searches.md"
 )
 _SEARCH_TYPES = {f"search.{field.name}": str(field.type) for field in fields(SearchOptions)}
-_KEYS = ["search", "device", "encoder", *_SEARCH_TYPES]
+_KEYS = ["search", "device", "dtype", "encoder", *_SEARCH_TYPES]
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Arguments:
         from asrkit.infer.loading import load
 
         sys.path.append(str(Path.cwd()))
-        recognizer = load(model, self.settings.get("device"), self.settings.get("encoder"))
+        recognizer = load(model, *map(self.settings.get, ("device", "encoder", "dtype")))
         return recognizer, recognizer.options(name, **search)
 
 

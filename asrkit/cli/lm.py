@@ -79,9 +79,9 @@ def _text_tools(args: argparse.Namespace) -> tuple[Normalizer | None, Tokenizer 
     if args.model:
         if args.case or args.keep_punctuation:
             raise UserError("--model sets case and punctuation: leave out --case and --keep-punctuation")
-        from asrkit.infer.folder import load_text_tools
+        from asrkit.infer.loading import text_tools
 
-        return load_text_tools(args.model)
+        return text_tools(args.model)
     if args.case or args.keep_punctuation:
         return Normalizer(args.case or "keep", "keep" if args.keep_punctuation else "remove"), None
     return None, None

@@ -20,6 +20,7 @@ def run(args: argparse.Namespace) -> None:
     arguments, recognizer, options, corpus = load_with_corpus(args)
     from asrkit.infer.evaluation import TestSet
     from asrkit.infer.folder import find_folder, store_search
+    from asrkit.infer.hub import find_pretrained
     from asrkit.infer.tuning import tunable, tune
     from asrkit.report.results import describe_search
     from asrkit.report.tables import tuning_grid
@@ -28,6 +29,11 @@ def run(args: argparse.Namespace) -> None:
     if not axes and not args.save:
         raise UserError(
             f"search={options.name} has no weight left to tune. Give search.lm=FILE, or search=joint."
+        )
+    if args.save and find_pretrained(arguments.paths[0]):
+        raise UserError(
+            "--save cannot write into a Hugging Face model. "
+            f"Tune a copy: asrkit export {arguments.paths[0]} -o DIR --format asrkit"
         )
     recognizer.searcher(options)  # A bad LM is better found before the encoder runs.
     dev = TestSet(recognizer, corpus).keep_encoded()

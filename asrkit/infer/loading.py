@@ -6,11 +6,18 @@ from pydoc import locate
 import safetensors.torch
 import torch
 
-from asrkit.errors import UserError
+from asrkit.errors import UserError, unknown
 from asrkit.infer import folder as store
+from asrkit.infer.hub import find_pretrained
+from asrkit.infer.pretrained import convert
 from asrkit.infer.recognizer import Recognizer
-from asrkit.models.hardware import choose_device
+from asrkit.models.hardware import choose_device, has_fast_bfloat16
 from asrkit.models.model import ENCODERS, Builder, Model
+from asrkit.models.packed import pack_linears
+from asrkit.text.normalize import Normalizer
+from asrkit.text.tokenizers import Tokenizer
+
+DTYPES = ("auto", "float32", "bfloat16")
 
 
 def import_encoder(target: str) -> Builder:
@@ -22,14 +29,45 @@ def import_encoder(target: str) -> Builder:
 
 
 def load(
-    model: str | Path, device: str | torch.device | None = None, encoder: Builder | str | None = None
+    model: str | Path,
+    device: str | torch.device | None = None,
+    encoder: Builder | str | None = None,
+    dtype: str | torch.dtype | None = None,
 ) -> Recognizer:
-    """Load a model folder or a run folder, onto a GPU if there is one.
+    """Load a model folder, a run folder, or a Hugging Face folder or name, onto a GPU if there is one.
 
     A model with the user's own encoder needs that class, or its dotted name, as `encoder`.
+    wav2vec2 and Whisper run in bfloat16 where that is fast, unless `dtype` is float32.
     """
+    where, precision = choose_device(device), str(dtype or "auto").removeprefix("torch.")
+    if precision not in DTYPES:
+        raise unknown("dtype", precision, DTYPES)
+    recognizer = read_model(model, encoder)
+    network = recognizer.model.to(where)
+    if precision == "bfloat16" and not network.pretrained:
+        raise UserError(f"{model}: dtype=bfloat16 is for wav2vec2 and Whisper; this model runs in float32")
+    if precision == "bfloat16" or (precision == "auto" and network.pretrained and has_fast_bfloat16(where)):
+        # The CTC head is cheap, and coarse logits would tie.
+        for part in (network.frontend, network.encoder, *network.heads.values()):
+            if part is not network.ctc:
+                part.to(torch.bfloat16)
+    pack_linears(network)
+    return recognizer
+
+
+def text_tools(model: str | Path) -> tuple[Normalizer, Tokenizer]:
+    if pretrained := find_pretrained(model):
+        recognizer = convert(str(model), pretrained)
+        return recognizer.normalizer, recognizer.tokenizer
+    return store.load_text_tools(model)
+
+
+def read_model(model: str | Path, encoder: Builder | str | None = None, headless: bool = False) -> Recognizer:
+    """The model as it is stored, in float32 on the CPU. `headless` admits a bare pretrained encoder."""
+    if pretrained := find_pretrained(model):
+        return convert(str(model), pretrained, headless)
     folder = store.find_folder(model)
-    config, where = store.read_config(folder), choose_device(device)
+    config = store.read_config(folder)
     normalizer, tokenizer = store.load_text_tools(folder)
     with store.reading(folder):
         kind = config["model"]["encoder"]["type"]
@@ -43,5 +81,5 @@ def load(
         network.load_state_dict(safetensors.torch.load_file(folder / store.WEIGHTS))
         search = store.stored_search(folder, config)
         return Recognizer(
-            network.to(where).eval(), normalizer, tokenizer, config["phones"], config["languages"], search
+            network.eval(), normalizer, tokenizer, config["phones"], config["languages"], search
         )

@@ -16,16 +16,22 @@ from asrkit.models.encoders.recurrent import Recurrent
 from asrkit.models.frontend import LogMel
 from asrkit.models.heads.attention import AttentionHead
 from asrkit.models.heads.ctc import CtcHead
+from asrkit.models.pretrained.wav2vec2 import Convolutions, Wav2Vec2
 
 # A model folder can name only these, so that loading one runs no foreign code.
-FRONTENDS = {"log_mel": LogMel}
+FRONTENDS = {"log_mel": LogMel, "wav2vec2": Convolutions}
 ENCODERS = {
     "conformer": Conformer,
     "transformer": Transformer,
     "branchformer": Branchformer,
     "recurrent": Recurrent,
+    "wav2vec2": Wav2Vec2,
 }
 HEADS = {"ctc": CtcHead, "attention": AttentionHead}
+
+PRETRAINED = ("wav2vec2", "whisper")
+# For a model whose config does not say what it has heard.
+USUAL_LONGEST_SECONDS = 20.0
 
 Builder = Callable[..., Any]
 
@@ -82,6 +88,20 @@ class Model(nn.Module):
     @property
     def frame_seconds(self) -> float:
         return self.frontend.hop * self.encoder.stride / self.sample_rate
+
+    @property
+    def longest_seconds(self) -> float:
+        """The most that the model should take in one piece: as a rule, its longest training utterance."""
+        return float(self.config.get("longest_seconds", USUAL_LONGEST_SECONDS))
+
+    @property
+    def pretrained(self) -> bool:
+        return self.config["encoder"]["type"] in PRETRAINED
+
+    def token_rows(self) -> set[str]:
+        """The names of the weights that have a row for each token."""
+        heads: Any = self.heads
+        return {f"heads.{name}.{part}" for name, head in heads.items() for part in head.token_rows}
 
     def output_lengths(self, samples: Tensor) -> Tensor:
         return self.encoder.output_lengths(self.frontend.output_lengths(samples))

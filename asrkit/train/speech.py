@@ -105,6 +105,7 @@ class Training:
 
         audio = AudioCache(model.sample_rate, data["cache_gb"])
         corpus = corpus.select(usable)
+        model.config = {"longest_seconds": round(float(corpus.durations.max()), 2), **model.config}
         if source:
             transfer(source, self.recognizer)
         if not run.record:
