@@ -10,7 +10,19 @@ import numpy as np
 
 from asrkit.errors import UserError
 from asrkit.files import open_input
-from asrkit.lm.automaton import ABSENT, MAX_NODES, MIX, ROOT, attach, child, helper, kernel, locate, new_table
+from asrkit.lm.automaton import (
+    ABSENT,
+    MAX_NODES,
+    MIX,
+    ROOT,
+    SEED,
+    attach,
+    child,
+    helper,
+    kernel,
+    locate,
+    new_table,
+)
 
 MAX_ORDER = 64
 _BLOCK = 1 << 20  # Bytes parsed at once; also the longest line.
@@ -64,7 +76,7 @@ def _parse(text: np.ndarray, at: int, entries: np.ndarray, hashes: np.ndarray) -
         line, field, entry = at, 0, entries[count]
         entry.offset, entry.backoff = line, 0.0
         while at < len(text) and text[at] != 10:
-            start, mixed = at, 1
+            start, mixed = at, SEED
             while at < len(text) and text[at] != 32 and not 9 <= text[at] <= 13:
                 mixed = (mixed ^ (mixed >> 29) ^ np.int64(text[at])) * MIX
                 at += 1

@@ -16,7 +16,7 @@ from numba import njit
 ROOT, ABSENT = 0, -1
 NODE = np.dtype([("parent", "i4"), ("symbol", "i4"), ("link", "i4"), ("score", "f4"), ("rest", "f4")])
 MAX_NODES = 1_300_000_000  # With their free rows, they can still be numbered in 31 bits.
-MIX = 0x2545F4914F6CDD1D
+MIX, SEED = 0x2545F4914F6CDD1D, 0x6A09E667F3BCC909  # For hashes. A small seed could cancel a first symbol.
 
 # Kernels never allocate, so they can do without reference counts, which would double their time.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}

@@ -24,7 +24,6 @@ HOTWORD_WEIGHT = 6.0
 # An unknown word scores as the rarest known one, less a fixed cost and a share of guessing its letters.
 UNKNOWN_COST, SPELLING_SHARE = 2.0, 0.25
 _GLUED = -17.0  # Under a small model it costs two of the rarest words, down to this, so gluing gains nothing.
-LIFT = 2
 PARTS = ("lm", "length", "unknown", "hotwords")
 END = -1  # The token that ends the sentence.
 _NONE, _WORD, _CHAR, _TOKEN = range(4)
@@ -147,7 +146,7 @@ class Fusion:
         lent = max(values["hotword_weight"], 0) * self.biased / 4
         anywhere = math.exp(max(values["beta"], 0) + 2 * values["alpha"] + lent)
         self.reach = math.exp(lent) if values["kind"] in (_NONE, _WORD) else anywhere, anywhere
-        self.lift = LIFT * lent  # How much less likely a token may be and still start a hotword.
+        self.lift = 2 * lent  # How much less likely a token may be and still start a hotword.
         self.start = np.zeros(1, STATE)
         self.start["context"], self.start["letters"] = self._context, -1
         table = self.tables.hotwords

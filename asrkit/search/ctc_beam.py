@@ -12,7 +12,7 @@ import numpy as np
 from numba import carray, njit, types
 from numba.extending import intrinsic
 
-from asrkit.lm.automaton import MIX, helper, kernel
+from asrkit.lm.automaton import MIX, SEED, helper, kernel
 from asrkit.lm.fusion import END, PARTS, STATE, Tables, extend, inside_word
 from asrkit.search.ctc_frames import select
 
@@ -108,7 +108,8 @@ def reset(beam: Beam, start: np.ndarray) -> None:
     for slot in range(len(beam.ranks)):
         beam.ranks[slot].slot = slot
     beam.ranks[0].p, beam.states[0] = 1.0, start[0]
-    empty.blank, empty.label, empty.fused, empty.hash, empty.recent, empty.token = 1, 0, 0, 1, 0, END
+    empty.blank, empty.label, empty.fused = 1.0, 0.0, 0.0
+    empty.hash, empty.recent, empty.token = SEED, -1, END
 
 
 @kernel

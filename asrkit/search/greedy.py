@@ -13,9 +13,12 @@ from asrkit.text.vocabulary import Vocabulary
 
 def greedy_search(log_probs: Any, vocabulary: Vocabulary, frame_seconds: float) -> Hypothesis:
     """The best path through [T, V]. Its score is that one path's log-probability."""
-    frames = shortlist(as_frames(log_probs, len(vocabulary)), most=1, margin=0.01)
-    path = frames.choices["token"]
+    frames = shortlist(
+        as_frames(log_probs, len(vocabulary)), most=8, margin=8.0
+    )  # The others serve confidences.
+    best = frames.choices[frames.starts[:-1]]
+    path = best["token"]
     tokens = path[(path != vocabulary.blank) & (np.diff(path, prepend=-1) != 0)].tolist()
-    score = float(np.log(frames.choices["p"]).sum())
+    score = float(np.log(best["p"]).sum())
     words = partial(align_words, tokens, frames, vocabulary, frame_seconds)
     return Hypothesis(vocabulary.text(tokens), tokens, score, {"ctc": score}, words)

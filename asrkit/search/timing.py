@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -38,19 +39,70 @@ def align_words(
         step = length * frame_seconds / len(spans)
         return [Word(word, i * step, (i + 1) * step, 0.0) for i, (word, _, _) in enumerate(spans)]
 
-    path, scores = np.empty(length, np.int64), np.empty(length)
-    moves = np.empty((length, min(_BAND, len(labels))), np.int8)
-    _viterbi(*frames, labels, np.full(len(vocabulary), _UNLISTED), np.empty(len(labels)), moves, path, scores)
-    words, firsts, lasts = zip(*spans, strict=True)
-    starts = np.searchsorted(path, 2 * np.array(firsts) + 1)
-    ends = np.searchsorted(path, 2 * np.array(lasts) + 1, side="right")
-    # A word is as sure as its least sure frame. The gaps on both sides count: a lost letter lies there.
-    inside, gaps = np.minimum.reduceat(np.r_[scores, 0], np.c_[starts, ends].ravel()).reshape(-1, 2).T
-    confidences = np.exp(inside)
-    times = np.round(np.c_[starts, ends] * frame_seconds, 6).tolist()
-    return [
-        Word(word, *time, sure) for word, time, sure in zip(words, times, confidences.tolist(), strict=True)
-    ]
+    path, moves = np.empty(length, np.int64), np.empty((length, min(_BAND, len(labels))), np.int8)
+    _viterbi(*frames, labels, np.full(len(vocabulary), _UNLISTED), np.empty(len(labels)), moves, path)
+    states = 2 * np.array([span[1:] for span in spans]) + 1
+    bounds = np.c_[np.searchsorted(path, states[:, 0]), np.searchsorted(path, states[:, 1], side="right")]
+    confidences, scratch = np.empty(len(spans)), (np.zeros(len(vocabulary)), np.empty(len(labels)))
+    _confidences(*frames, labels, path, states, bounds, _separators(vocabulary), *scratch, confidences)
+    times = np.round(bounds * frame_seconds, 6).tolist()
+    return [Word(s[0], *time, sure) for s, time, sure in zip(spans, times, confidences.tolist(), strict=True)]
+
+
+@lru_cache(maxsize=4)
+def _separators(vocabulary: Vocabulary) -> np.ndarray:
+    return np.array([spelling.isspace() for spelling in vocabulary.spellings])
+
+
+@kernel
+def _confidences(
+    starts: np.ndarray,
+    choices: np.ndarray,
+    labels: np.ndarray,
+    path: np.ndarray,
+    states: np.ndarray,
+    bounds: np.ndarray,
+    separators: np.ndarray,
+    offered: np.ndarray,
+    forward: np.ndarray,
+    confidences: np.ndarray,
+) -> None:
+    """The probability that the frames between a word's neighbours spell just that word, separators included.
+
+    It sums over alignments, so doubt about timing does not count. `states` and `bounds` are [words, 2].
+    """
+    for i in range(len(states)):
+        low, high = states[i, 0] - 1, states[i, 1] + 1  # The blanks around the word.
+        inner, last = i > 0, i == len(states) - 1
+        before = labels[states[i - 1, 1]] if inner else labels[low + 1]
+        after = labels[high - 1] if last else labels[states[i + 1, 0]]
+        # The chance that a separator of the hypothesis is not there at all.
+        no_left = 1.0 if inner and separators[labels[low - 1]] else 0.0
+        no_right = 1.0 if not last and separators[labels[high + 1]] else 0.0
+        for s in range(low, high + 1):
+            forward[s] = s == low
+        for t in range(bounds[i - 1, 1] if inner else 0, len(path) if last else bounds[i + 1, 0]):
+            separator = 0.0
+            for at in range(starts[t], starts[t + 1]):
+                offered[choices[at].token] = choices[at].p
+                separator += choices[at].p * separators[choices[at].token]
+            no_left *= 1 - separator if t < bounds[i, 0] else 1.0
+            no_right *= 1 - separator if t >= bounds[i, 1] else 1.0
+            bottom = max(low, path[t] - _BAND // 8)
+            for s in range(min(high, path[t] + _BAND // 8), bottom - 1, -1):
+                p, reached = offered[labels[s]], forward[s] + (forward[s - 1] if s > bottom else 0.0)
+                if s & 1 and s > bottom + 1 and labels[s] != labels[s - 2]:
+                    reached += forward[s - 2]
+                if s == low:  # A neighbour may spill over.
+                    p += separator + (offered[before] if before != labels[low + 1] else 0.0)
+                elif s == high:
+                    p += separator + (offered[after] if after != labels[high - 1] else 0.0)
+                forward[s] = reached * p
+            for at in range(starts[t], starts[t + 1]):
+                offered[choices[at].token] = 0.0
+        confidences[i] = min(
+            max((forward[high] + forward[high - 1]) * (1 - no_left) * (1 - no_right), 0.0), 1.0
+        )
 
 
 @kernel
@@ -62,9 +114,8 @@ def _viterbi(
     best: np.ndarray,
     moves: np.ndarray,
     path: np.ndarray,
-    scores: np.ndarray,
 ) -> None:
-    """Write each frame's state into `path` and its log-probability into `scores`. Needs a frame a token.
+    """Write each frame's state into `path`. Needs a frame a token.
 
     A doubled token may skip its blank at a price, so that a path exists whatever the hypothesis.
     """
@@ -95,8 +146,5 @@ def _viterbi(
     state = len(labels) - (1 if best[-1] > best[-2] else 2)
     for t in range(length - 1, -1, -1):
         place = min(max(state - path[t], 0), band - 1)
-        path[t], scores[t] = state, _UNLISTED
-        for at in range(starts[t], starts[t + 1]):
-            if choices[at].token == labels[state]:
-                scores[t] = math.log(choices[at].p)
+        path[t] = state
         state = max(state - moves[t, place], 0)
