@@ -193,11 +193,12 @@ def _identity(path: str) -> object:
     return os.path.normpath(path)
 
 
-def _coincide(a: Utterance, b: Utterance) -> bool:
-    """Whether most of the shorter of two parts of one recording lies inside the other."""
-    start_a, start_b = a.offset or 0, b.offset or 0
-    common = min(start_a + a.duration, start_b + b.duration) - max(start_a, start_b)
-    return common >= min(a.duration, b.duration) / 2 and len({a.channel, b.channel} - {None}) < 2
+def _coincides(part: Utterance, starts: np.ndarray, durations: np.ndarray, channels: np.ndarray) -> bool:
+    """Whether it shares most of the shorter with one of these parts of its recording. Channel -1 is all."""
+    start = part.offset or 0
+    common = np.minimum(starts + durations, start + part.duration) - np.maximum(starts, start)
+    heard = True if part.channel is None else (channels == -1) | (channels == part.channel)
+    return bool(((common >= np.minimum(durations, part.duration) / 2) & heard).any())
 
 
 def overlap(train: Corpus, test: Corpus) -> list[str]:
@@ -233,5 +234,18 @@ def _shared_audio(train: Corpus, test: Corpus) -> list[str]:
     by_file = defaultdict(list)
     for utterance in test if mask.any() else ():
         by_file[identify(utterance.audio)].append(utterance)
-    pairs = ((own, other) for own in train.select(mask) for other in by_file.get(identify(own.audio), ()))
-    return list(dict.fromkeys(other.id for own, other in pairs if _coincide(own, other)))
+    suspects, shared = train.select(mask), set()
+    for audio, *columns in zip(
+        *map(suspects.chunks, ("audio", "offset", "duration", "channel")), strict=True
+    ):
+        parts = [
+            column.fill_null(absent).to_numpy() for column, absent in zip(columns, (0, 0, -1), strict=True)
+        ]
+        files = audio.dictionary_encode()
+        codes = files.indices.to_numpy()
+        groups = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+        for path, rows in zip(files.dictionary.to_pylist(), groups, strict=True):
+            for other in by_file.get(identify(path), ()):
+                if other.id not in shared and _coincides(other, *(part[rows] for part in parts)):
+                    shared.add(other.id)
+    return sorted(shared)

@@ -17,7 +17,7 @@ from asrkit.text.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
-SAMPLE = 100_000  # Transcripts: enough for subwords, and quick to train on.
+SAMPLE = 30_000  # Transcripts: enough for subwords, and quick to train on.
 
 
 def spread(corpus: Corpus, most: int) -> Corpus:
