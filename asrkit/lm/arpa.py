@@ -13,7 +13,6 @@ from asrkit.files import open_input
 from asrkit.lm.automaton import (
     ABSENT,
     MAX_NODES,
-    MIX,
     ROOT,
     SEED,
     attach,
@@ -21,6 +20,7 @@ from asrkit.lm.automaton import (
     helper,
     kernel,
     locate,
+    mix,
     new_table,
 )
 
@@ -78,7 +78,7 @@ def _parse(text: np.ndarray, at: int, entries: np.ndarray, hashes: np.ndarray) -
         while at < len(text) and text[at] != 10:
             start, mixed = at, SEED
             while at < len(text) and text[at] != 32 and not 9 <= text[at] <= 13:
-                mixed = (mixed ^ (mixed >> 29) ^ np.int64(text[at])) * MIX
+                mixed = mix(mixed, np.int64(text[at]))
                 at += 1
             if at == start:
                 at += 1

@@ -16,7 +16,7 @@ from numba import njit
 ROOT, ABSENT = 0, -1
 NODE = np.dtype([("parent", "i4"), ("symbol", "i4"), ("link", "i4"), ("score", "f4"), ("rest", "f4")])
 MAX_NODES = 1_300_000_000  # With their free rows, they can still be numbered in 31 bits.
-MIX, SEED = 0x2545F4914F6CDD1D, 0x6A09E667F3BCC909  # For hashes. A small seed could cancel a first symbol.
+SEED = 0x6A09E667F3BCC909  # The hash of nothing. A small one could cancel a first symbol.
 
 # Kernels never allocate, so they can do without reference counts, which would double their time.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -31,6 +31,12 @@ def new_table(nodes: int, direct: int = 0) -> np.ndarray:
 
 
 @helper
+def mix(hashed: int, symbol: int) -> int:
+    """A hash, one symbol on. The product is unsigned because the compiler assumes signed ones never wrap."""
+    return np.int64(np.uint64(hashed ^ (hashed >> 29) ^ symbol) * np.uint64(0x2545F4914F6CDD1D))
+
+
+@helper
 def locate(table: np.ndarray, parent: int, symbol: int) -> int:
     """The row that holds this child, or else the free one where it belongs. Always inside the table."""
     direct = table[ROOT].symbol
@@ -38,7 +44,7 @@ def locate(table: np.ndarray, parent: int, symbol: int) -> int:
         return ROOT
     if parent == ROOT and 0 < symbol < direct:
         return symbol
-    mixed = ((parent * MIX + symbol) * MIX >> 32) & 0xFFFFFFFF
+    mixed = mix(parent << 32, symbol) >> 32 & 0xFFFFFFFF
     row = direct + (mixed * (len(table) - direct) >> 32)
     for _ in range(len(table)):
         node = table[row]

@@ -179,7 +179,7 @@ class Fusion:
 
 @helper
 def inside_word(tables: Tables, state: Any, token: int) -> bool:
-    """Whether the token goes on with a word, as a single letter. A word model can then only lower the score."""
+    """Whether the token is one more letter of a word, for which a word model can only lower the score."""
     first = tables.starts[token + 1]
     single = tables.starts[token + 2] == first + 1
     return single and state.letters > 0 and tables.letters[first].folded != _SPACE

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 # (context, word) -> the next context; a negative word fetches the score of that call instead.
 CALLBACK = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int64, ctypes.c_int64)
-_CACHE_FORMAT = 1
+_CACHE_FORMAT = 2
 _HEADER = 5  # 64-bit words: the source's stamp, a checksum of all that follows, order, rows, text bytes.
 
 

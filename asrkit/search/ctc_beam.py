@@ -12,7 +12,7 @@ import numpy as np
 from numba import carray, njit, types
 from numba.extending import intrinsic
 
-from asrkit.lm.automaton import MIX, SEED, helper, kernel
+from asrkit.lm.automaton import SEED, helper, kernel, mix
 from asrkit.lm.fusion import END, PARTS, STATE, Tables, extend, inside_word
 from asrkit.search.ctc_frames import select
 
@@ -146,9 +146,10 @@ def advance(beam: Beam, tables: Tables, starts: np.ndarray, choices: np.ndarray,
             prefix, state = prefixes[slot], states[slot]
             best = max(best, ranks[k].p)
             if recombining:
-                future = (
-                    ((prefix.recent * MIX + state.context) * MIX + state.prefix) * MIX + state.phrase
-                ) * MIX
+                future = mix(
+                    mix(mix(prefix.recent, np.int64(state.context) << 32), np.int64(state.prefix)),
+                    np.int64(state.phrase),
+                )
                 row = _seek(index, mask, future)
                 if index[row, 1] < 0:
                     index[row, 0], index[row, 1] = future, slot
@@ -201,7 +202,7 @@ def advance(beam: Beam, tables: Tables, starts: np.ndarray, choices: np.ndarray,
                 reach = search.inside if inside_word(tables, states[ranks[k].slot], token) else search.reach
                 if token == search.blank or p * reach <= floor:
                     continue
-                key = (prefix.hash ^ (prefix.hash >> 29) ^ (token + 1)) * MIX
+                key = mix(prefix.hash, token)
                 if index[_seek(index, mask, key), 1] >= 0:
                     continue
                 slot, gain, step = ranks[new + kept].slot, 0.0, 1.0
