@@ -61,13 +61,21 @@ class ConformerBlock(TransformerBlock):
 
 
 class _Stack(nn.Module):
+    """A frame attends to those within `reach` of it, or at 0 to all."""
+
     def __init__(
-        self, front: Subsampling, blocks: list[nn.Module], norm: nn.Module, heads: int, layer_drop: float
+        self,
+        front: Subsampling,
+        blocks: list[nn.Module],
+        norm: nn.Module,
+        heads: int,
+        layer_drop: float,
+        reach: int,
     ) -> None:
         super().__init__()
         self.front, self.blocks, self.norm = front, nn.ModuleList(blocks), norm
         self.output_dim, self.stride = front.out.out_features, front.stride
-        self.head_size, self.layer_drop = head_size(self.output_dim, heads), layer_drop
+        self.head_size, self.layer_drop, self.reach = head_size(self.output_dim, heads), layer_drop, reach
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
         return lengths // self.stride
@@ -77,9 +85,13 @@ class _Stack(nn.Module):
         x, lengths = self.front(x), self.output_lengths(lengths)
         # An empty utterance keeps one key, so that its softmax stays finite.
         valid = valid_frames(lengths.clamp(min=1), x.shape[1])
-        by = rotation(torch.arange(x.shape[1], device=x.device), self.head_size)
+        frames = torch.arange(x.shape[1], device=x.device)
+        by, mask = rotation(frames, self.head_size), valid[:, None, None]
+        if self.reach:
+            distance = (frames[:, None] - frames).abs()
+            mask = mask & (distance <= self.reach) | (distance == 0)
         for done, block in enumerate(self.blocks, 1):
-            y = block(x, by, valid[:, None, None], valid, None)
+            y = block(x, by, mask, valid, None)
             if self.training and self.layer_drop:
                 # Dropped per utterance: every weight gets a gradient, which ranks need to stay in step.
                 y = torch.where(torch.rand(len(x), 1, 1, device=x.device) < self.layer_drop, x, y)
@@ -102,13 +114,14 @@ class Conformer(_Stack):
         stride: int = 4,
         dropout: float = 0.1,
         layer_drop: float = 0.0,
+        reach: int = 0,
         causal_convolution: bool = False,
     ) -> None:
         front = Subsampling(input_dim, dim, channels, stride, (3, 3))
         blocks: list[nn.Module] = [
             self.block(dim, heads, ff, dropout, kernel, causal_convolution) for _ in range(layers)
         ]
-        super().__init__(front, blocks, nn.Identity(), heads, layer_drop)
+        super().__init__(front, blocks, nn.Identity(), heads, layer_drop, reach)
 
 
 class Transformer(_Stack):
@@ -123,7 +136,8 @@ class Transformer(_Stack):
         stride: int = 4,
         dropout: float = 0.1,
         layer_drop: float = 0.0,
+        reach: int = 0,
     ) -> None:
         front = Subsampling(input_dim, dim, channels, stride, (3, 3))
         blocks: list[nn.Module] = [TransformerBlock(dim, heads, ff, dropout) for _ in range(layers)]
-        super().__init__(front, blocks, nn.LayerNorm(dim), heads, layer_drop)
+        super().__init__(front, blocks, nn.LayerNorm(dim), heads, layer_drop, reach)
