@@ -4,7 +4,7 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -35,6 +35,7 @@ AUDIO_SUFFIXES = (
 )
 RAW_RATE = 16_000  # Headerless .raw files are taken to be AN4's: 16-bit mono at this rate.
 SLACK = 0.1  # Seconds by which a stated duration may be off, through rounding or a codec's padding.
+_BLOCK = 1 << 20  # Samples of each channel that are held at once.
 
 
 class AudioError(UserError):
@@ -53,25 +54,41 @@ def to_waveform(array: Any, its_rate: int, rate: int) -> np.ndarray:
 
     Integers are scaled by their type's range, never by their peak.
     """
+    return _joined(stream_array(array, its_rate, rate))
+
+
+def stream_array(array: Any, its_rate: int, rate: int) -> Iterator[np.ndarray]:
+    """`to_waveform` a block at a time."""
     samples = np.asarray(array)
     if not its_rate or not its_rate > 0:
         raise AudioError(f"an audio array needs its sample rate, above 0, but got {its_rate}")
     if samples.ndim not in (1, 2):
         raise AudioError(f"audio must have one or two axes, but its shape is {samples.shape}")
-    if samples.dtype in (np.int8, np.int16, np.int32, np.uint8):
-        half = 2 ** (8 * samples.itemsize - 1)
-        samples = samples.astype(np.float32) / half - int(samples.dtype == np.uint8)
-    elif samples.dtype.kind != "f":
+    if samples.dtype.kind != "f" and samples.dtype not in (np.int8, np.int16, np.int32, np.uint8):
         raise AudioError(f"audio must be floats, int16, int32 or 8-bit, but its type is {samples.dtype}")
-    samples = samples.astype(np.float32, copy=False)
-    if not samples.size:
-        return np.zeros(0, np.float32)
-    if samples.ndim == 2:
-        samples = _mix(samples if samples.shape[0] < samples.shape[1] else samples.T)
-    if not np.isfinite(samples).all():
-        raise AudioError("the audio has samples that are NaN or infinite")
-    samples = np.ascontiguousarray(samples)
-    return samples if its_rate == rate else soxr.resample(samples, its_rate, rate)
+    rows = samples[None] if samples.ndim == 1 else samples if len(samples) < samples.shape[1] else samples.T
+    starts = range(0, rows.shape[1] if rows.size else 0, _BLOCK)
+    return _converted((rows[:, start : start + _BLOCK] for start in starts), its_rate, rate)
+
+
+def _converted(blocks: Iterable[np.ndarray], its_rate: int, rate: int) -> Iterator[np.ndarray]:
+    """[channels, samples] -> float32 [samples]. One resampler runs through, so nothing drifts or clicks."""
+    resampler = None if its_rate == rate else soxr.ResampleStream(its_rate, rate, 1)
+    for block in blocks:
+        floats = block.astype(np.float32, copy=False)
+        if block.dtype.kind != "f":
+            floats = floats / 2 ** (8 * block.itemsize - 1) - int(block.dtype == np.uint8)
+        samples = np.ascontiguousarray(_mix(floats))
+        if not np.isfinite(samples).all():
+            raise AudioError("the audio has samples that are NaN or infinite")
+        yield resampler.resample_chunk(samples) if resampler else samples
+    if resampler:
+        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def _joined(blocks: Iterable[np.ndarray]) -> np.ndarray:
+    parts = list(blocks) or [np.zeros(0, np.float32)]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _mix(channels: np.ndarray) -> np.ndarray:
@@ -94,27 +111,42 @@ class Recording:
     def verify(self) -> None:
         """Raise for damage that is cheap to find, though the header does not show it."""
 
-    def _frames(self, start: int, count: int | None) -> np.ndarray:
-        """float32 [channels, at most count]."""
+    def _frames(self, start: int, count: int | None) -> Iterator[np.ndarray]:
+        """Blocks of float32 [channels, samples], at most `count` samples in all."""
         raise NotImplementedError
 
     def read(
         self, rate: int, offset: float | None, duration: float | None, channel: int | None
     ) -> np.ndarray:
         """float32 [samples]. With no offset, a duration that nearly reaches the end means all of the file."""
+        return _joined(self.blocks(rate, offset, duration, channel))
+
+    def blocks(
+        self, rate: int, offset: float | None, duration: float | None, channel: int | None
+    ) -> Iterator[np.ndarray]:
+        """`read` a block at a time."""
         if channel is not None and not 0 <= channel < self.channels:
             raise AudioError(f"there is no channel {channel}: the file has {self.channels}, counted from 0")
         if not (0 <= (offset or 0) < np.inf and 0 <= (duration or 0) < np.inf):
             raise AudioError(f"offset {offset} and duration {duration} must be seconds, at least 0")
+        rows = slice(None) if channel is None else slice(channel, channel + 1)
+        return _converted((block[rows] for block in self._segment(offset, duration)), self.rate, rate)
+
+    def _segment(self, offset: float | None, duration: float | None) -> Iterator[np.ndarray]:
         start = round((offset or 0) * self.rate)
         count = None if duration is None else round(duration * self.rate)
         slack = round(SLACK * self.rate) if offset is None else 0
-        frames = self._frames(start, None if count is None else count + slack)
-        if count is not None and frames.shape[1] == count + slack:
-            frames = frames[:, :count]
-        if start and count != 0 and not frames.size:
+        seen, beyond = 0, []
+        for block in self._frames(start, None if count is None else count + slack):
+            wanted = block.shape[1] if count is None else max(count - seen, 0)
+            seen += block.shape[1]
+            yield block[:, :wanted]
+            if wanted < block.shape[1]:
+                beyond.append(block[:, wanted:])
+        if count is not None and seen < count + slack:
+            yield from beyond
+        if start and count != 0 and not seen:
             raise AudioError(f"the segment starts at {offset:g} s, after the end of the audio")
-        return to_waveform(_mix(frames) if channel is None else frames[channel], self.rate, rate)
 
 
 class _Sndfile(Recording):
@@ -128,18 +160,19 @@ class _Sndfile(Recording):
 
     def verify(self) -> None:
         if self.sound.format == "FLAC":
-            self._frames(self.sound.frames - 1, 1)
+            list(self._frames(self.sound.frames - 1, 1))
         elif self.sound.subtype in ("FLOAT", "DOUBLE"):
-            for block in self.sound.blocks(1 << 20, dtype="float32"):
+            for block in self.sound.blocks(_BLOCK, dtype="float32"):
                 to_waveform(block.ravel(), self.rate, self.rate)
         elif stated := re.search(r"data : (\d+) \(should be", self.sound.extra_info):
             self.cut_short = int(stated[1]) < 2**31 - 2**16  # Larger ones stand for "unknown".
 
-    def _frames(self, start: int, count: int | None) -> np.ndarray:
+    def _frames(self, start: int, count: int | None) -> Iterator[np.ndarray]:
         left = max(self.sound.frames - start, 0)
         if start and left:
             self.sound.seek(start)
-        return self.sound.read(left if count is None else min(count, left), "float32", always_2d=True).T
+        for wanted in range(left if count is None else min(count, left), 0, -_BLOCK):
+            yield self.sound.read(min(wanted, _BLOCK), "float32", always_2d=True).T
 
 
 class _Ffmpeg(Recording):
@@ -193,7 +226,7 @@ class _Ffmpeg(Recording):
         # A true header is the more exact, as it leaves out the last packet's padding.
         return float(tick * (stated if 0 <= (end - start - stated) * tick < SLACK else end - start))
 
-    def _frames(self, start: int, count: int | None) -> np.ndarray:
+    def _frames(self, start: int, count: int | None) -> Iterator[np.ndarray]:
         assert self.first is not None and self.stream.time_base
         tick, zero = self.stream.time_base, self.first.pts or 0
         frames, position = chain([self.first], self.decoded), 0
@@ -202,18 +235,24 @@ class _Ffmpeg(Recording):
             self.container.seek(zero + int((start / self.rate - 1) / tick), stream=self.stream)
             decoded = self._decode()
             if (landed := next(decoded, None)) is None:
-                return np.zeros((self.channels, 0), np.float32)
+                return
             frames, position = chain([landed], decoded), round((landed.pts - zero) * tick * self.rate)
-        pieces: list[np.ndarray] = [np.zeros((0, self.channels), np.float32)]
+        pieces: list[np.ndarray] = []
+        given, end = start, np.inf if count is None else start + count
         for frame in frames:
             if (frame.sample_rate, frame.layout.nb_channels) != (self.rate, self.channels):
                 raise AudioError("its sample rate or channel count changes midway")
+            wanted = slice(max(start - position, 0), int(min(end - position, frame.samples)))
             for piece in self.convert.resample(frame) if position + frame.samples > start else ():
-                pieces.append(piece.to_ndarray().reshape(-1, self.channels)[max(start - position, 0) :])
+                pieces.append(piece.to_ndarray().reshape(-1, self.channels)[wanted])
             position += frame.samples
-            if count is not None and position >= start + count:
+            if position >= end:
                 break
-        return np.concatenate(pieces)[:count].T
+            if position >= given + _BLOCK:
+                yield np.concatenate(pieces).T
+                pieces, given = [], position
+        if pieces:
+            yield np.concatenate(pieces).T
 
 
 def _wav_understates(file: IO[bytes], size: int) -> bool:
@@ -292,8 +331,26 @@ def read_audio(
         return recording.read(rate, offset, duration, channel)
 
 
+def stream_audio(
+    path: str | Path,
+    rate: int,
+    offset: float | None = 0.0,
+    duration: float | None = None,
+    channel: int | None = None,
+) -> Iterator[np.ndarray]:
+    """`read_audio` a block at a time."""
+    with open_audio(path) as recording:
+        yield from recording.blocks(rate, offset, duration, channel)
+
+
 def read_utterance(utterance: "Utterance", rate: int) -> np.ndarray:
     return read_audio(utterance.audio, rate, utterance.offset, utterance.duration or None, utterance.channel)
+
+
+def stream_utterance(utterance: "Utterance", rate: int) -> Iterator[np.ndarray]:
+    return stream_audio(
+        utterance.audio, rate, utterance.offset, utterance.duration or None, utterance.channel
+    )
 
 
 def walk(folder: str | Path, skip: tuple[Path, ...] = ()) -> Iterator[Path]:

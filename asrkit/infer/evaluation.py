@@ -8,14 +8,16 @@ from time import perf_counter
 
 import numpy as np
 
-from asrkit.data.audio import AudioError, read_utterance
+from asrkit.data.audio import AudioError, stream_utterance
 from asrkit.data.cache import AudioCache
-from asrkit.data.corpus import Corpus
-from asrkit.infer.recognizer import Encoded, Recognizer, Transcript, refuse_long
+from asrkit.data.corpus import Corpus, Utterance
+from asrkit.infer.recognizer import Encoded, Recognizer, Transcript
 from asrkit.search.options import SearchOptions
 from asrkit.text.scoring import Score, score
 
 log = logging.getLogger(__name__)
+
+_LONGEST_CACHED = 600  # Seconds. The cache reads an utterance whole.
 
 
 @dataclass
@@ -46,7 +48,7 @@ class Evaluation:
 
 
 class TestSet:
-    """A corpus before a recogniser. Nothing is left out: unreadable audio is heard as silence."""
+    """A corpus before a recogniser. Nothing is left out: what cannot be read is heard as silence."""
 
     __test__ = False
 
@@ -58,30 +60,28 @@ class TestSet:
         self.unreadable: dict[str, str] = {}
         self._kept: list[Encoded] | None = None
         self._encoder_seconds = 0.0
-        if len(corpus):
-            longest = corpus[int(corpus.durations.argmax())]
-            refuse_long(longest.origin, longest.duration)
 
-    def _waveforms(self) -> Iterator[np.ndarray]:
-        for utterance in self.corpus:
-            try:
-                rate = self.recognizer.model.sample_rate
-                yield self.cache.read(utterance) if self.cache else read_utterance(utterance, rate)
-            except AudioError as error:
-                if utterance.id not in self.unreadable:
-                    log.warning(f"counted as errors: {error}")
-                self.unreadable[utterance.id] = str(error)
-                yield np.zeros(0, np.float32)
+    def _signal(self, utterance: Utterance) -> Iterator[np.ndarray]:
+        model = self.recognizer.model
+        try:
+            if self.cache and 0 < utterance.duration <= _LONGEST_CACHED:
+                yield self.cache.read(utterance)
+            else:
+                yield from stream_utterance(utterance, model.sample_rate)
+        except AudioError as error:
+            if utterance.id not in self.unreadable:
+                log.warning(f"counted as errors: {error}")
+            self.unreadable[utterance.id] = str(error)
 
     def keep_encoded(self) -> "TestSet":
         """Run the encoder now, once for all later searches."""
         started = perf_counter()
-        self._kept = list(self.recognizer.encode(self._waveforms()))
+        self._kept = list(self.encoded())
         self._encoder_seconds = perf_counter() - started
         return self
 
     def encoded(self) -> Iterable[Encoded]:
-        return self.recognizer.encode(self._waveforms()) if self._kept is None else self._kept
+        return self.recognizer.encode(map(self._signal, self.corpus)) if self._kept is None else self._kept
 
     def evaluate(self, options: SearchOptions) -> Evaluation:
         started = perf_counter()

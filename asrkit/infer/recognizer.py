@@ -1,10 +1,11 @@
 """A trained model, ready for use."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 import safetensors.torch
@@ -12,19 +13,25 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from asrkit.data.audio import read_audio, to_waveform
+from asrkit.data.audio import stream_array, stream_audio, stream_utterance
+from asrkit.data.corpus import Corpus
 from asrkit.errors import UserError, unknown
 from asrkit.infer import folder as store
+from asrkit.infer.pieces import Cutter, Piece
+from asrkit.infer.seams import join, join_frames, own_frames, place_words
 from asrkit.models.model import Model
+from asrkit.search.alignment import Aligner, Alignment
 from asrkit.search.options import SearchOptions, fitting_searches
 from asrkit.search.result import Hypothesis, Word
 from asrkit.search.searches import Searcher
 from asrkit.text.normalize import Normalizer
 from asrkit.text.tokenizers import Tokenizer
 
-LONGEST_SECONDS = 600
 # A file, an array with its rate, or an array whose rate is given beside it.
 Audio = str | os.PathLike[str] | tuple[Any, int] | np.ndarray | Tensor
+# One channel at the model's rate, whole or in blocks.
+Signal = np.ndarray | Iterable[np.ndarray]
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -39,11 +46,10 @@ class Transcript:
 
 @dataclass
 class Encoded:
-    """The encoder's output for the inputs at `positions`."""
+    """The encoder's output for `pieces`. There is none for a piece with nothing to hear."""
 
-    positions: list[int]
-    frames: Tensor
-    lengths: Tensor
+    pieces: list[Piece]
+    output: tuple[Tensor, Tensor] | None = None  # [B, T, D], and the lengths.
 
 
 @dataclass
@@ -61,60 +67,98 @@ class Recognizer:
 
     def options(self, search: str | None = None, **changes: Any) -> SearchOptions:
         """The model's default search, or the named one with plain defaults, and then `changes`."""
-        plainest = fitting_searches(list(self.model.heads))[0]
+        plainest, *others = fitting_searches(list(self.model.heads))
         base = {"name": search} if search else {"name": plainest, **self.default_search}
         needs_beam = any(changes.get(name) for name in ("lm", "neural_lm", "hotwords", "beam", "nbest"))
         if not search and needs_beam and base["name"] == "greedy":
-            base["name"] = "beam"
+            base["name"] = others[0]
         return SearchOptions().updated({**base, **changes})
 
     def searcher(self, options: SearchOptions) -> Searcher:
-        if options.language is not None and options.language not in self.languages:
+        language = None if self.model.whisper else options.language  # Whisper is told it instead.
+        if language is not None and language not in self.languages:
             if not self.languages:
                 raise UserError("search.language needs a model whose training data named its languages")
-            raise unknown("language", options.language, self.languages)
-        allowed = None if options.language is None else self.languages[options.language]
+            raise unknown("language", language, self.languages)
+        allowed = None if language is None else self.languages[language]
         heads = dict(self.model.heads.items())
         return Searcher(heads, self.tokenizer.vocabulary, self.model.frame_seconds, options, allowed)
 
-    def encode(
-        self, waveforms: Iterable[np.ndarray], batch_seconds: float | None = None
-    ) -> Iterator[Encoded]:
-        """Run the encoder on batches of like length. It reads a bounded way ahead."""
+    def encode(self, signals: Iterable[Signal], batch_seconds: float | None = None) -> Iterator[Encoded]:
+        """Run the encoder on batches of like length, cutting long inputs. It reads a bounded way ahead."""
         budget = (batch_seconds or (120 if self.device.type == "cpu" else 1000)) * self.model.sample_rate
-        waiting: dict[int, np.ndarray] = {}
+        # CTC can answer a noise with blanks, but a decoder alone would invent words for it.
+        cut = Cutter(self.model.sample_rate, self.model.longest_seconds, speech_only=self.model.ctc is None)
+        waiting: list[tuple[Piece, np.ndarray]] = []
         held = 0
-        for position, waveform in enumerate(waveforms):
-            waiting[position] = waveform
-            held += len(waveform)
-            if held >= 16 * budget:
-                yield from self._encode_sorted(waiting, budget)
-                waiting, held = {}, 0
+        for position, signal in enumerate(signals):
+            for piece, samples in cut(position, [signal] if isinstance(signal, np.ndarray) else signal):
+                if not len(samples):
+                    yield Encoded([piece])
+                    continue
+                waiting.append((piece, samples))
+                held += len(samples)
+                if held >= 16 * budget:
+                    yield from self._encode_sorted(waiting, budget)
+                    held = 0
         yield from self._encode_sorted(waiting, budget)
 
-    def _encode_sorted(self, waveforms: Mapping[int, np.ndarray], budget: float) -> Iterator[Encoded]:
-        order = sorted(waveforms, key=lambda position: -len(waveforms[position]))
-        while order:
-            longest = max(len(waveforms[order[0]]), self.model.sample_rate)
+    def _encode_sorted(self, waiting: list[tuple[Piece, np.ndarray]], budget: float) -> Iterator[Encoded]:
+        """Empties `waiting`."""
+        waiting.sort(key=lambda each: -len(each[1]))
+        while waiting:
+            longest = max(len(waiting[0][1]), self.model.sample_rate)
             count = max(1, int(budget // longest))
             # On a CPU, padding costs as much as speech.
             shortest = 0.7 * longest - self.model.sample_rate if self.device.type == "cpu" else 0
-            positions = [position for position in order[:count] if len(waveforms[position]) >= shortest]
-            del order[: len(positions)]
-            audio = [torch.tensor(waveforms[position]) for position in positions]
+            batch = [each for each in waiting[:count] if len(each[1]) >= shortest]
+            del waiting[: len(batch)]
+            audio = [torch.tensor(samples) for _, samples in batch]
             lengths = torch.tensor([len(samples) for samples in audio], device=self.device)
             with torch.inference_mode():
-                encoded = self.model.encode(pad_sequence(audio, batch_first=True).to(self.device), lengths)
-            yield Encoded(positions, *encoded)
+                output = self.model.encode(pad_sequence(audio, batch_first=True).to(self.device), lengths)
+            yield Encoded([piece for piece, _ in batch], output)
 
     def decode(self, batches: Iterable[Encoded], options: SearchOptions) -> list[Transcript]:
         """Search the encoder's output. Transcripts come in the order of the inputs."""
+        return list(self.transcripts(batches, options))
+
+    def transcripts(self, batches: Iterable[Encoded], options: SearchOptions) -> Iterator[Transcript]:
+        """`decode`, giving each transcript as soon as it and those before it are ready."""
         searcher = self.searcher(options)
-        found: dict[int, list[Hypothesis]] = {}
-        for batch in batches:
-            with torch.inference_mode():
-                found.update(zip(batch.positions, searcher(batch.frames, batch.lengths), strict=True))
-        return [Transcript(n[0].text, n[0].words, n[0].score, n) for _, n in sorted(found.items())]
+
+        def search(pieces: list[Piece], frames: Tensor, lengths: Tensor) -> list[list[Hypothesis]]:
+            lists = searcher(frames, lengths)
+            for piece, nbest in zip(pieces, lists, strict=True):
+                if not piece.whole:
+                    del nbest[1:]
+                    place_words(nbest[0], piece)
+            return lists
+
+        def finish(parts: list[tuple[Piece, list[Hypothesis]]], end: Piece) -> Transcript:
+            if parts and end.whole:
+                nbest = parts[0][1]
+            else:
+                nbest = [join([(piece, found[0]) for piece, found in parts], self.tokenizer.vocabulary)]
+            return Transcript(nbest[0].text, nbest[0].words, nbest[0].score, nbest)
+
+        return _by_input(batches, search, finish)
+
+    def alignments(self, batches: Iterable[Encoded], texts: Sequence[str]) -> Iterator[Alignment]:
+        """Place each input's text in the encoder's output."""
+        if (ctc := self.model.ctc) is None:
+            raise UserError("alignment needs a model with a CTC head, and this one has only a decoder")
+        step = self.model.frame_seconds
+        aligner = Aligner(self.normalizer, self.tokenizer, step)
+
+        def listen(pieces: list[Piece], frames: Tensor, lengths: Tensor) -> list[Any]:
+            rows = zip(pieces, ctc.log_probs(frames).cpu().numpy(), lengths.tolist(), strict=True)
+            return [own_frames(log_probs[:count], piece, step) for piece, log_probs, count in rows]
+
+        def finish(parts: list[tuple[Piece, Any]], end: Piece) -> Alignment:
+            return aligner(texts[end.position], *join_frames([heard for _, heard in parts]), end.end)
+
+        return _by_input(batches, listen, finish)
 
     @overload
     def transcribe(
@@ -131,28 +175,43 @@ class Recognizer:
         Keywords choose the search: `search="beam", lm="lm.arpa", hotwords=["..."]`.
         """
         inputs = audio if isinstance(audio, list) else [audio]
-        waveforms = (self.waveform(item, sample_rate) for item in inputs)
-        transcripts = self.decode(self.encode(waveforms), self.options(**search))
+        signals = (self.signal(item, sample_rate) for item in inputs)
+        transcripts = self.decode(self.encode(signals), self.options(**search))
         return transcripts if isinstance(audio, list) else transcripts[0]
 
-    def waveform(self, audio: Audio, sample_rate: int | None = None) -> np.ndarray:
-        """One channel at the model's rate."""
-        rate, name = self.model.sample_rate, "the array"
-        if isinstance(audio, str | os.PathLike):
-            samples, name = read_audio(Path(audio), rate), str(audio)
+    @overload
+    def align(self, audio: list[Any], text: list[str], sample_rate: int | None = None) -> list[Alignment]: ...
+    @overload
+    def align(self, audio: Audio, text: str, sample_rate: int | None = None) -> Alignment: ...
+    @overload
+    def align(self, audio: Corpus) -> list[Alignment]: ...
+
+    def align(self, audio: Any, text: Any = None, sample_rate: int | None = None) -> Any:
+        """Find when each word of `text` is said. Two lists, or a corpus alone, give a list."""
+        several = isinstance(audio, list | Corpus)
+        signals: Iterable[Signal]
+        if isinstance(audio, Corpus) and text is None:
+            inputs = texts = audio.column("text").to_pylist()
+            signals = (stream_utterance(utterance, self.model.sample_rate) for utterance in audio)
         else:
-            array, its_rate = audio if isinstance(audio, tuple) and len(audio) == 2 else (audio, sample_rate)
-            if not isinstance(array, np.ndarray | Tensor):
-                raise UserError(
-                    f"audio is a path, an array or an (array, rate) pair, not {type(array).__name__}"
-                )
-            if its_rate is None:
-                raise UserError("an array needs its rate: pass (array, rate), or sample_rate=")
-            samples = to_waveform(
-                array.numpy(force=True) if isinstance(array, Tensor) else array, its_rate, rate
-            )
-        refuse_long(name, len(samples) / rate)
-        return samples
+            inputs, texts = (audio, text) if several else ([audio], [text])
+            signals = (self.signal(item, sample_rate) for item in inputs)
+        if not isinstance(texts, list) or len(texts) != len(inputs) or {*map(type, texts)} - {str}:
+            raise UserError("align takes audio and a string, two lists of one length, or a corpus alone")
+        alignments = list(self.alignments(self.encode(signals), texts))
+        return alignments if several else alignments[0]
+
+    def signal(self, audio: Audio, sample_rate: int | None = None) -> Iterator[np.ndarray]:
+        """One channel at the model's rate, a block at a time."""
+        if isinstance(audio, str | os.PathLike):
+            return stream_audio(Path(audio), self.model.sample_rate)
+        array, its_rate = audio if isinstance(audio, tuple) and len(audio) == 2 else (audio, sample_rate)
+        if not isinstance(array, np.ndarray | Tensor):
+            raise UserError(f"audio is a path, an array or an (array, rate) pair, not {type(array).__name__}")
+        if its_rate is None:
+            raise UserError("an array needs its rate: pass (array, rate), or sample_rate=")
+        samples = array.numpy(force=True) if isinstance(array, Tensor) else array
+        return stream_array(samples, its_rate, self.model.sample_rate)
 
     def save(self, folder: str | Path) -> None:
         config = {
@@ -168,8 +227,27 @@ class Recognizer:
             store.store_search(Path(folder), self.options())
 
 
-def refuse_long(name: str, seconds: float) -> None:
-    if seconds > LONGEST_SECONDS:
-        raise UserError(
-            f"{name}: {seconds:.0f} s of audio is over the limit of {LONGEST_SECONDS} s. Cut it at pauses."
-        )
+def _by_input(
+    batches: Iterable[Encoded],
+    each: Callable[[list[Piece], Tensor, Tensor], Sequence[Any]],
+    finish: Callable[[list[tuple[Piece, Any]], Piece], Result],
+) -> Iterator[Result]:
+    """Apply `each` to the batches, and `finish` to an input's results and last piece once all have come."""
+    parts: dict[int, list[tuple[Piece, Any]]] = defaultdict(list)
+    ends: dict[int, Piece] = {}
+    ready: dict[int, Result] = {}
+    given = 0
+    for batch in batches:
+        with torch.inference_mode():
+            results = [None] if batch.output is None else each(batch.pieces, *batch.output)
+        for piece, result in zip(batch.pieces, results, strict=True):
+            position = piece.position
+            parts[position].append((piece, result))
+            if piece.last:
+                ends[position] = piece
+            if position in ends and len(parts[position]) > ends[position].number:
+                heard = [part for part in parts.pop(position) if part[1] is not None]
+                ready[position] = finish(sorted(heard, key=lambda part: part[0].number), ends.pop(position))
+        while given in ready:
+            yield ready.pop(given)
+            given += 1

@@ -1,6 +1,5 @@
 """Word times and confidences for any search's hypothesis, from its best CTC alignment."""
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -11,10 +10,10 @@ from asrkit.errors import UserError
 from asrkit.lm.automaton import kernel
 from asrkit.search.ctc_frames import Shortlist, as_frames, shortlist
 from asrkit.search.result import Word
+from asrkit.search.viterbi import best_path
 from asrkit.text.vocabulary import Vocabulary
 
-_UNLISTED = -25.0  # The log-probability of a token that is not on its frame's shortlist.
-_BAND = 512  # States followed around the best one, which keeps long recordings linear in time and memory.
+_REACH = 64  # States around the best path that a word's confidence sums over.
 
 
 def timed_words(
@@ -35,18 +34,19 @@ def align_words(
     spans, length = vocabulary.words(tokens), len(frames.starts) - 1
     if not spans:
         return []
-    if len(tokens) > length:  # An attention decoder can say more than CTC has frames for.
+    best = best_path(frames, tokens, vocabulary.blank)
+    if best.score == -np.inf:  # An attention decoder can say more than CTC has frames for.
         step = length * frame_seconds / len(spans)
         return [Word(word, i * step, (i + 1) * step, 0.0) for i, (word, _, _) in enumerate(spans)]
 
-    path, moves = np.empty(length, np.int64), np.empty((length, min(_BAND, len(labels))), np.int8)
-    _viterbi(*frames, labels, np.full(len(vocabulary), _UNLISTED), np.empty(len(labels)), moves, path)
+    path = best.states
     states = 2 * np.array([span[1:] for span in spans]) + 1
     bounds = np.c_[np.searchsorted(path, states[:, 0]), np.searchsorted(path, states[:, 1], side="right")]
     confidences, scratch = np.empty(len(spans)), (np.zeros(len(vocabulary)), np.empty(len(labels)))
     _confidences(*frames, labels, path, states, bounds, _separators(vocabulary), *scratch, confidences)
     times = np.round(bounds * frame_seconds, 6).tolist()
-    return [Word(s[0], *time, sure) for s, time, sure in zip(spans, times, confidences.tolist(), strict=True)]
+    rows = zip(spans, times, confidences.tolist(), strict=True)
+    return [Word(span[0], start, end, sure) for span, (start, end), sure in rows]
 
 
 @lru_cache(maxsize=4)
@@ -77,8 +77,8 @@ def _confidences(
         before = labels[states[i - 1, 1]] if inner else labels[low + 1]
         after = labels[high - 1] if last else labels[states[i + 1, 0]]
         # The chance that a separator of the hypothesis is not there at all.
-        no_left = 1.0 if inner and separators[labels[low - 1]] else 0.0
-        no_right = 1.0 if not last and separators[labels[high + 1]] else 0.0
+        no_left = 1.0 if inner and low > 0 and separators[labels[low - 1]] else 0.0
+        no_right = 1.0 if not last and high + 1 < len(labels) and separators[labels[high + 1]] else 0.0
         for s in range(low, high + 1):
             forward[s] = s == low
         for t in range(bounds[i - 1, 1] if inner else 0, len(path) if last else bounds[i + 1, 0]):
@@ -88,8 +88,8 @@ def _confidences(
                 separator += choices[at].p * separators[choices[at].token]
             no_left *= 1 - separator if t < bounds[i, 0] else 1.0
             no_right *= 1 - separator if t >= bounds[i, 1] else 1.0
-            bottom = max(low, path[t] - _BAND // 8)
-            for s in range(min(high, path[t] + _BAND // 8), bottom - 1, -1):
+            bottom = max(low, path[t] - _REACH)
+            for s in range(min(high, path[t] + _REACH), bottom - 1, -1):
                 p, reached = offered[labels[s]], forward[s] + (forward[s - 1] if s > bottom else 0.0)
                 if s & 1 and s > bottom + 1 and labels[s] != labels[s - 2]:
                     reached += forward[s - 2]
@@ -103,48 +103,3 @@ def _confidences(
         confidences[i] = min(
             max((forward[high] + forward[high - 1]) * (1 - no_left) * (1 - no_right), 0.0), 1.0
         )
-
-
-@kernel
-def _viterbi(
-    starts: np.ndarray,
-    choices: np.ndarray,
-    labels: np.ndarray,
-    emitted: np.ndarray,
-    best: np.ndarray,
-    moves: np.ndarray,
-    path: np.ndarray,
-) -> None:
-    """Write each frame's state into `path`. Needs a frame a token.
-
-    A doubled token may skip its blank at a price, so that a path exists whatever the hypothesis.
-    """
-    length, band = moves.shape
-    for s in range(len(labels)):
-        best[s] = -np.inf if s else 0.0
-    low = leader = 0
-    for t in range(length):
-        for at in range(starts[t], starts[t + 1]):
-            emitted[choices[at].token] = math.log(choices[at].p)
-        needed = len(labels) - 2 * (length - t)  # Lower states can no longer reach the end.
-        before = low
-        path[t] = low = min(max(low, leader - band // 2, needed), len(labels) - band)
-        top = -np.inf
-        for s in range(low + band - 1, low - 1, -1):
-            score, move = best[s], 0
-            if s > before and best[s - 1] > score:
-                score, move = best[s - 1], 1
-            if s & 1 and s > before + 1:
-                skip = best[s - 2] + (2 * _UNLISTED if labels[s] == labels[s - 2] else 0.0)
-                if skip > score:
-                    score, move = skip, 2
-            best[s], moves[t, s - low] = score + emitted[labels[s]], move
-            if best[s] > top:
-                top, leader = best[s], s
-        for at in range(starts[t], starts[t + 1]):
-            emitted[choices[at].token] = _UNLISTED
-    state = len(labels) - (1 if best[-1] > best[-2] else 2)
-    for t in range(length - 1, -1, -1):
-        place = min(max(state - path[t], 0), band - 1)
-        path[t] = state
-        state = max(state - moves[t, place], 0)

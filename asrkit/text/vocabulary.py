@@ -4,8 +4,10 @@ import re
 from collections.abc import Sequence
 
 from asrkit.errors import UserError
+from asrkit.text.scripts import HAN
 
 WORD_START = "▁"
+_WORD = re.compile(rf"[{HAN}][^\w\s]*|[^\s{HAN}]+")
 _SPECIAL = re.compile(
     r"<(?:/?s|pad|unk|blank|blk|eps|mask|bos|eos|sos|sos/eos|\|.*\|)>|\[(?:pad|unk|cls|sep|mask|blank)\]",
     re.IGNORECASE,
@@ -39,11 +41,26 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def spell(self, columns: Sequence[int]) -> list[str]:
+        """What each of these columns prints."""
+        return [self.spellings[column] for column in columns]
+
     def text(self, columns: Sequence[int]) -> str:
-        return " ".join("".join([self.spellings[column] for column in columns]).split())
+        return " ".join("".join(self.spell(columns)).split())
 
     def words(self, columns: Sequence[int]) -> list[tuple[str, int, int]]:
-        """Each word of `text(columns)`, with the positions of its first and last token."""
-        owners = [position for position, column in enumerate(columns) for _ in self.spellings[column]]
-        spelled = "".join([self.spellings[column] for column in columns])
-        return [(m.group(), owners[m.start()], owners[m.end() - 1]) for m in re.finditer(r"\S+", spelled)]
+        """Each word of `text(columns)`, with the positions of its first and last token.
+
+        Chinese has no spaces to go by, so there each token is a word.
+        """
+        parts = self.spell(columns)
+        owners, spelled = [position for position, part in enumerate(parts) for _ in part], "".join(parts)
+        spans: list[tuple[str, int, int]] = []
+        end = -1
+        for match in _WORD.finditer(spelled):
+            word, first = match[0], owners[match.start()]
+            if match.start() == end and first == spans[-1][2]:
+                word, first = spans[-1][0] + word, spans.pop()[1]
+            end = match.end()
+            spans.append((word, first, owners[end - 1]))
+        return spans

@@ -1,0 +1,133 @@
+"""Cutting a stream of audio at its pauses, into pieces that a model can take."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from math import inf
+
+import numpy as np
+
+from asrkit.infer.activity import FAINT, SPEECH, STEP, is_silent, levels, speech_probabilities
+
+_WINDOW_SECONDS = 240  # Examined at once.
+_MARGIN = 10  # Steps of a pause that stay on each side of the speech.
+_LONG_PAUSE = 60  # Steps. Such a pause always ends a piece.
+_OVERLAP = 60  # Steps that are heard past a cut through speech, on each side.
+
+
+@dataclass(slots=True)
+class Piece:
+    """A stretch of one input, in seconds on that input's clock.
+
+    Where there was no pause to cut at, neighbours overlap, and each answers for its side of the cut:
+    from `opens` to `closes`. The last piece of an input that was cut is empty, and marks its end.
+    """
+
+    position: int  # Of the input.
+    number: int
+    start: float
+    end: float
+    last: bool = False
+    opens: float = -inf
+    closes: float = inf
+
+    @property
+    def whole(self) -> bool:
+        return self.last and not self.number
+
+
+@dataclass
+class Cutter:
+    """`speech_only` drops loud sounds in which the detector finds no speech; otherwise the model decides."""
+
+    rate: int
+    longest_seconds: float
+    speech_only: bool = False
+
+    def __call__(self, position: int, blocks: Iterable[np.ndarray]) -> Iterator[tuple[Piece, np.ndarray]]:
+        """One input's pieces, with their samples. An input that fits stays whole, or is empty if silent."""
+        blocks = iter(blocks)
+        size = int(max(_WINDOW_SECONDS, 4 * self.longest_seconds) * self.rate)
+        held = _filled([], blocks, size)
+        if len(held) <= self.longest_seconds * self.rate:
+            piece = Piece(position, 0, 0.0, len(held) / self.rate, last=True)
+            yield piece, held[:0] if is_silent(held, self.rate) else held
+            return
+        number, passed, opens, loudest, final = 0, 0, -inf, -inf, False
+        while not final:
+            window, final = held[:size], len(held) <= size
+            level = levels(window, self.rate)
+            loudest = max(loudest, float(np.quantile(level, 0.98)))
+            active, cost = self._activity(window, level, loudest)
+            places = (np.arange(len(active) + 1) * STEP * self.rate).round().astype(int).clip(max=len(window))
+            times = ((passed + places) / self.rate).tolist()
+            spans, done = self._spans(active, cost, final)
+            for first, last, cut in spans:
+                closes = inf if cut is None else times[cut]
+                piece = Piece(position, number, times[first], times[last], False, opens, closes)
+                yield piece, window[places[first] : places[last]].copy()
+                number, opens = number + 1, -inf if cut is None else closes
+            passed += int(places[done])
+            held = _filled([held[places[done] :]], blocks, size)
+        yield Piece(position, number, passed / self.rate, passed / self.rate, last=True), held[:0]
+
+    def _activity(
+        self, window: np.ndarray, level: np.ndarray, loudest: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each step, whether it must be heard, and how bad a place it is for a cut."""
+        speech = np.resize(speech_probabilities(window, self.rate), len(level))
+        # The background is the lowest level in the seconds around, leaving out drop-outs of a single step.
+        around = np.pad(np.maximum(level, np.r_[level[1:], level[-1]]), _LONG_PAUSE, "edge")
+        sides = np.lib.stride_tricks.sliding_window_view(around, _LONG_PAUSE + 1).min(1)
+        floor = np.maximum(sides[: len(level)], sides[_LONG_PAUSE:])
+        loud = level > np.maximum(floor + 12, max(loudest - 15, FAINT))
+        active = (speech > SPEECH) | (loud & (not self.speech_only))
+        busy = np.maximum(speech, active) + (level - floor).clip(0, 40) / 40
+        # A short average finds a gap between words, and longer ones the middle of the longest pause.
+        return active, sum((_average(busy, width) for width in (2, 8, 24)), np.zeros(len(level)))
+
+    def _spans(
+        self, active: np.ndarray, cost: np.ndarray, final: bool
+    ) -> tuple[list[tuple[int, int, int | None]], int]:
+        """Each piece's first and last step and, if it ends in speech, its cut; and where to go on from."""
+        longest = max(int(self.longest_seconds / STEP - 0.01), 8)
+        margin, overlap = min(_MARGIN, longest // 8), min(_OVERLAP, longest // 5)
+        heard = np.flatnonzero(active)
+        ends = heard[np.diff(heard, append=len(active) + _LONG_PAUSE) > _LONG_PAUSE] + 1
+        stop = len(active) if final else len(active) - longest - _LONG_PAUSE
+        spans: list[tuple[int, int, int | None]] = []
+        at = 0
+        while (ahead := np.searchsorted(heard, at)) < len(heard):
+            at = max(at, heard[ahead] - margin)
+            if at >= stop:
+                return spans, at
+            end = min(ends[np.searchsorted(ends, at, "right")] + margin, len(active))
+            if end - at <= longest:
+                spans.append((at, end, None))
+                at = end
+                continue
+            steps = np.arange(at + longest // 3, min(at + longest, end - longest // 8))
+            paused = ~active[steps] & ~active[steps - 1]
+            if paused.any():
+                cut = steps[paused][cost[steps[paused]].argmin()]
+                spans.append((at, min(cut, heard[np.searchsorted(heard, cut) - 1] + 1 + margin), None))
+                at = cut
+            else:
+                steps = np.arange(at + longest // 2, min(at + longest, end - 1) - overlap + 1)
+                cut = steps[cost[steps].argmin()]
+                spans.append((at, cut + overlap, cut))
+                at = cut - overlap
+        return spans, len(active) if final else max(at, len(active) - margin)
+
+
+def _filled(parts: list[np.ndarray], blocks: Iterator[np.ndarray], size: int) -> np.ndarray:
+    """`parts` and further blocks, joined: more than `size` samples, or all that there are."""
+    count = sum(map(len, parts))
+    while count <= size and (block := next(blocks, None)) is not None:
+        parts.append(block)
+        count += len(block)
+    return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, np.float32), *parts])
+
+
+def _average(values: np.ndarray, width: int) -> np.ndarray:
+    """Over the `width` steps around the start of each step."""
+    return np.convolve(np.pad(values, (width // 2, width // 2 - 1), "edge"), np.ones(width) / width, "valid")
