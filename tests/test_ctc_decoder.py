@@ -165,6 +165,11 @@ def test_streams_and_threads_give_the_offline_result(lm_of, beam):
         assert stream.finish() == expected[-1]
 
 
+def test_a_beam_beyond_memory_is_refused():
+    with pytest.raises(UserError, match="smaller beam"):
+        CtcDecoder(LETTERS, beam=10**9).decode(noise(0, 50, len(LETTERS)))
+
+
 def test_nbest_sets_the_length_of_the_list():
     hypotheses = CtcDecoder(LETTERS, nbest=20).decode(noise(0, 50, len(LETTERS)))
     assert len({tuple(h.tokens) for h in hypotheses}) == len(hypotheses) == 20

@@ -7,21 +7,24 @@ proper suffix that is also a node. A row is five 32-bit words and holds no point
 be memory-mapped or copied to a device as it is.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numba
 import numpy as np
-from numba import njit
 
 ROOT, ABSENT = 0, -1
 NODE = np.dtype([("parent", "i4"), ("symbol", "i4"), ("link", "i4"), ("score", "f4"), ("rest", "f4")])
 MAX_NODES = 1_300_000_000  # With their free rows, they can still be numbered in 31 bits.
 SEED = 0x6A09E667F3BCC909  # The hash of nothing. A small one could cancel a first symbol.
 
+# Numba's stubs lack these options. Its cache watches only a kernel's own file: after editing a helper,
+# touch the files that call it.
+jit: Any = numba.njit
 # Kernels never allocate, so they can do without reference counts, which would double their time.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-kernel: Callable[..., Any] = njit(cache=True, nogil=True, **_OPTIONS)
-helper: Callable[..., Any] = njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+kernel = jit(cache=True, nogil=True, **_OPTIONS)
+helper = jit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 
 
 def new_table(nodes: int, direct: int = 0) -> np.ndarray:
@@ -31,7 +34,7 @@ def new_table(nodes: int, direct: int = 0) -> np.ndarray:
 
 
 @helper
-def mix(hashed: int, symbol: int) -> int:
+def mix(hashed: int, symbol: int) -> np.int64:
     """A hash, one symbol on. The product is unsigned because the compiler assumes signed ones never wrap."""
     return np.int64(np.uint64(hashed ^ (hashed >> 29) ^ symbol) * np.uint64(0x2545F4914F6CDD1D))
 

@@ -7,7 +7,6 @@ fairly with those at other places in a word. Estimates are gone from the final s
 import copy
 import math
 from collections.abc import Iterable
-from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,7 +76,7 @@ class Fusion:
             ("beta", beta, -100),
             ("hotword_weight", hotword_weight, -100),
         ):
-            if not isinstance(value, Real) or not low <= value <= 100:
+            if not isinstance(value, int | float | np.number) or not low <= value <= 100:
                 raise UserError(f"{name} must be a number from {low} to 100, not {value!r}")
         self.lm = None if lm is None else load_lm(lm)
         spellings = [" ", *("".join(" " if c.isspace() else c for c in s) for s in vocabulary.spellings)]
@@ -201,7 +200,7 @@ def extend(tables: Tables, state: Any, token: int) -> None:
             state.hotwords += settings.hotword_weight * earned
 
         # Up to three units fall due: a space that was held back, this letter's own, the sentence end.
-        held, unit, cost = 0, np.int64(letter.unit), settings.unknown_cost
+        held, unit, cost = 0, int(letter.unit), settings.unknown_cost
         if settings.kind == _WORD:
             if ends_word:
                 unit = tables.lexicon[state.prefix].link if state.prefix != ABSENT else 0

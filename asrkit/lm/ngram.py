@@ -89,8 +89,8 @@ def query(table: np.ndarray, callback: int, context: int, word: int) -> tuple[fl
     The table may come from a file, so every link is checked and every walk is bounded.
     """
     if callback:
-        context = np.int64(_call(callback, context, word))
-        return _call(callback, 0, -1), context
+        following = np.int64(_call(callback, context, word))  # type: ignore[call-arg]
+        return _call(callback, 0, -1), following  # type: ignore
     score, row = 0.0, ABSENT
     for _ in range(MAX_ORDER + 1):
         if not 0 <= context < len(table):

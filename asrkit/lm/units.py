@@ -60,7 +60,8 @@ def match_units(lm: NgramLM, tokens: tuple[str, ...], spellings: tuple[str, ...]
 
     spelled = list(ids) if kind == "word" else []
     # Words share most of their prefixes. A table of just the right size stays in the processor's cache.
-    lexicon, nodes, owners, depths = build_trie(spelled, np.count_nonzero(build_trie(spelled)[0]["symbol"]))
+    size = int(np.count_nonzero(build_trie(spelled)[0]["symbol"]))
+    lexicon, nodes, owners, depths = build_trie(spelled, size)
     if kind == "word":
         word = np.fromiter(ids.values(), np.int32, len(ids))[owners]
         last = depths == np.bincount(owners)[owners]

@@ -9,10 +9,11 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import carray, njit, types
+from numba import carray, types
 from numba.extending import intrinsic
 
-from asrkit.lm.automaton import SEED, helper, kernel, mix
+from asrkit.errors import UserError
+from asrkit.lm.automaton import SEED, helper, jit, kernel, mix
 from asrkit.lm.fusion import END, PARTS, STATE, Tables, extend, inside_word
 from asrkit.search.ctc_frames import select
 
@@ -41,6 +42,7 @@ SEARCH = np.dtype(
 )
 # The tokens are tokens[start:end], last first. An unused result starts at -1.
 RESULT = np.dtype([*[(name, "f8") for name in ("score", "ctc", *PARTS)], ("start", "i8"), ("end", "i8")])
+_MAX_PREFIXES, _MAX_LINKS = 1 << 21, 1 << 29
 _MAX_STEP = 150.0  # In natural logs. It keeps products inside float64; final scores are not clipped.
 
 
@@ -52,19 +54,21 @@ class Beam(NamedTuple):
     states: np.ndarray  # Each prefix's fusion state.
     ranks: np.ndarray
     links: np.ndarray  # The tree of tokens so far.
-    index: np.ndarray  # Scratch for a hash table.
+    scratch: np.ndarray  # For a hash table.
     offered: np.ndarray  # Each token's probability during a frame, and otherwise zero.
 
     @staticmethod
     def allocate(search: np.ndarray, columns: int, prefixes: int, links: int) -> "Beam":
         slots = 2 * (prefixes + 1)
         halves = np.empty(slots, PREFIX), np.empty(slots, STATE), np.empty(slots, RANK)
-        scratch = np.empty((4 * slots, 2), np.int64), np.zeros(columns)
+        scratch = np.empty((16 * slots, 2), np.int64), np.zeros(columns)
         return Beam(search.copy(), *halves, np.empty(links, LINK), *scratch)
 
     def grown(self) -> "Beam":
         """The same search with more of whatever ran out."""
         half, count, links, width = self.search[["half", "count", "links", "beam"]].item()
+        if links > _MAX_LINKS or len(self.ranks) > 2 * _MAX_PREFIXES:
+            raise UserError(f"beam={width} needs more memory than a search may take. Use a smaller beam.")
         if links + count > len(self.links):
             return self._replace(links=np.concatenate([self.links, self.links]))
         ranks = self.ranks[half * len(self.ranks) // 2 :][:count]
@@ -136,7 +140,7 @@ def advance(beam: Beam, tables: Tables, starts: np.ndarray, choices: np.ndarray,
 
         # Index the prefixes by hash. Drop those that share their future with a better one.
         mask = 3
-        while mask < 4 * count - 1:
+        while mask < 16 * count - 1:  # Sparse, since a second probe costs more than the clearing.
             mask += mask + 1
         for row in range(mask + 1):
             index[row, 1] = -1
@@ -146,10 +150,8 @@ def advance(beam: Beam, tables: Tables, starts: np.ndarray, choices: np.ndarray,
             prefix, state = prefixes[slot], states[slot]
             best = max(best, ranks[k].p)
             if recombining:
-                future = mix(
-                    mix(mix(prefix.recent, np.int64(state.context) << 32), np.int64(state.prefix)),
-                    np.int64(state.phrase),
-                )
+                future = mix(mix(prefix.recent, np.int64(state.context) << 32), np.int64(state.prefix))
+                future = mix(future, np.int64(state.phrase))
                 row = _seek(index, mask, future)
                 if index[row, 1] < 0:
                     index[row, 0], index[row, 1] = future, slot
@@ -162,11 +164,8 @@ def advance(beam: Beam, tables: Tables, starts: np.ndarray, choices: np.ndarray,
             search.log_scale += math.log(best)
             for k in range(old, old + count):
                 prefix = prefixes[ranks[k].slot]
-                prefix.blank, prefix.label, ranks[k].p = (
-                    prefix.blank / best,
-                    prefix.label / best,
-                    ranks[k].p / best,
-                )
+                prefix.blank, prefix.label = prefix.blank / best, prefix.label / best
+                ranks[k].p /= best
         for at in range(first, last):
             offered[choices[at].token] = choices[at].p
 
@@ -181,9 +180,8 @@ def advance(beam: Beam, tables: Tables, starts: np.ndarray, choices: np.ndarray,
                 label, slot = prefix.label, index[_seek(index, mask, prefix.parent), 1]
                 if slot >= 0:
                     parent = prefixes[slot]
-                    label += (
-                        parent.blank + (parent.label if parent.token != prefix.token else 0.0)
-                    ) * prefix.step
+                    unrepeated = parent.label if parent.token != prefix.token else 0.0
+                    label += (parent.blank + unrepeated) * prefix.step
                 label *= offered[prefix.token]
             if blank + label > floor:
                 slot = ranks[new + kept].slot
@@ -277,7 +275,7 @@ def _floats_at(typing: Any, address: Any) -> Any:
     )
 
 
-@njit(cache=True, nogil=True, no_cfunc_wrapper=True)
+@jit(cache=True, nogil=True, no_cfunc_wrapper=True)
 def search_all(
     beam: Beam,
     tables: Tables,
@@ -295,7 +293,7 @@ def search_all(
     """
     search, first, used = beam.search[0], 0, np.int64(0)
     for i in range(len(inputs)):
-        frames = carray(_floats_at(inputs[i, 0]), (inputs[i, 1], len(beam.offered)))
+        frames = carray(_floats_at(inputs[i, 0]), (inputs[i, 1], len(beam.offered)))  # type: ignore[call-arg]
         own = starts[first : first + len(frames) + 1]
         bad = select(frames, search.beam, search.margin, search.exact, own, choices)
         if bad >= 0:

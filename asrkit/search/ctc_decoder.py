@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import accumulate, compress
-from numbers import Integral, Real
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -52,11 +52,11 @@ class CtcDecoder:
         self.vocabulary = vocabulary if isinstance(vocabulary, Vocabulary) else Vocabulary(vocabulary, blank)
         self.beam = min(_positive("beam", beam), 1 << 40)
         self.nbest = None if nbest is None else _positive("nbest", nbest)
-        if not isinstance(frame_seconds, Real) or not 0 < frame_seconds < math.inf:
+        if not isinstance(frame_seconds, int | float | np.number) or not 0 < frame_seconds < math.inf:
             raise UserError(f"frame_seconds must be a positive number, not {frame_seconds!r}")
         self.frame_seconds = frame_seconds
         self.fusion = Fusion(self.vocabulary, lm, alpha, beta, lm_unit, hotwords, hotword_weight)
-        doublings = max(math.log2(self.beam), 3)
+        doublings = max(math.log2(self.beam), 5)
         self._keep = min(self.nbest or max(self.beam // 8, 4), self.beam)
         self._exact = _frames_that_fit(len(self.vocabulary) - 1, self.beam)
         # A language model of greater weight can overturn more acoustic evidence.

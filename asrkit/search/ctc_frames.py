@@ -4,10 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
 
 from asrkit.errors import UserError
-from asrkit.lm.automaton import helper, kernel
+from asrkit.lm.automaton import helper, jit, kernel
 
 CHOICE = np.dtype([("token", "i8"), ("p", "f8")])
 
@@ -84,7 +83,7 @@ _C = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(7))
 _LOG2E, _LOWEST, _HALF = np.float32(1 / math.log(2)), np.float32(-60), np.float32(0.5)
 
 
-@njit(fastmath={"reassoc", "contract"}, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+@jit(fastmath={"reassoc", "contract"}, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 def _total(frames: np.ndarray, t: int, top: np.float32, floor: np.float32) -> tuple[Any, Any, Any]:
     """The sum of exp(x - top), the number of x above `floor`, and the sum of their columns.
 
