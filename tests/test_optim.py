@@ -25,8 +25,7 @@ def set_gradients(model, seed):
 def test_steps_equal_torchs_optimisers(muon):
     ours, theirs = network(), network()
     optimizer = Optimizer(ours, muon, weight_decay=0.1, clip=2.0)
-    for group in optimizer.param_groups:
-        group["lr"] = 0.01
+    optimizer.lr.fill_(0.01)
     matrices = [layer.weight for layer in theirs["blocks"]] if muon else []
     rest = [p for p in theirs.parameters() if not any(p is matrix for matrix in matrices)]
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in rest]
@@ -44,8 +43,7 @@ def test_steps_equal_torchs_optimisers(muon):
 def test_a_non_finite_gradient_changes_nothing(bad):
     model = network()
     optimizer = Optimizer(model, True, 0.1, 5.0)
-    for group in optimizer.param_groups:
-        group["lr"] = 0.01
+    optimizer.lr.fill_(0.01)
     set_gradients(model, 0)
     optimizer.step()
     before = copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"]))

@@ -1,6 +1,6 @@
 """Which utterances make each training step: a pure function of their sizes, the seed and the step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,8 +45,15 @@ class BatchPlan:
     def steps_per_epoch(self) -> int:
         return len(self._batches)
 
+    def buckets(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each bucket, the items that its slots hold at their largest, and each batch's rows."""
+        items = self._fill(1.0)[self._slots]
+        for start, end in self._buckets:
+            first, last = np.searchsorted(self._batches[:, 0], [start, end])
+            yield items[start:end], np.diff(self._batches[first:last])[:, 0]
+
     def _fill(self, turn: float) -> np.ndarray:
-        """The item in each slot. As `turn` goes from 0 to 1, a slot moves through its items, small to large."""
+        """The item in each slot. As `turn` goes from 0 to 1, a slot takes its items, small to large."""
         parts = []
         for ranked, slots in self._sets:
             shift = min(int(turn * len(ranked)), len(ranked) - 1)

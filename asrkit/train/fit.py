@@ -11,14 +11,15 @@ from typing import Any
 import lightning
 import torch
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import nn
 
 from asrkit.data.plan import BatchPlan
 from asrkit.errors import UserError
 from asrkit.models.hardware import has_fast_bfloat16, tune_process_for_training
 from asrkit.train.checkpoints import Checkpoints, average
-from asrkit.train.module import Trainee, Validate, gathered
+from asrkit.train.module import Trainee, Validate
+from asrkit.train.ranks import Ranks, gathered, take_first_ranks_weights
 from asrkit.train.steps import Examples, Passes, Schedule, Steps
 
 log = logging.getLogger(__name__)
@@ -59,15 +60,14 @@ def make_trainer(settings: Mapping[str, Any]) -> lightning.Trainer:
         "enable_progress_bar": False,
         "enable_model_summary": False,
         "use_distributed_sampler": False,
-        "reload_dataloaders_every_n_epochs": 1,
-        "max_epochs": -1,
+        "max_epochs": 1,
     }
     try:
         trainer = lightning.Trainer(**fixed, **options)
-        if isinstance(trainer.strategy, DDPStrategy) and "strategy" not in options:
-            # No buffer changes in training, so sending them at every step would be waste.
-            strategy = DDPStrategy(broadcast_buffers=False, gradient_as_bucket_view=True)
-            trainer = lightning.Trainer(**fixed, **options, strategy=strategy)
+        if isinstance(trainer.strategy, DDPStrategy):
+            trainer = lightning.Trainer(**fixed, **{**options, "strategy": Ranks()})
+        elif not isinstance(trainer.strategy, SingleDeviceStrategy):
+            raise ValueError("the only strategy for several devices is ddp")
     except Exception as error:
         raise UserError(f"the trainer settings are not usable: {error}") from None
     return trainer
@@ -87,29 +87,24 @@ def fit(
     every = per_epoch * math.ceil(steps / per_epoch / _MOST_VALIDATIONS)
     schedule = Schedule(steps, per_epoch, every)
     checkpoints = Checkpoints(run_dir / "checkpoints", settings["checkpoint"]["average"])
-    trainee = Trainee(model, settings, schedule, checkpoints, validate)
+    accumulate, device = settings["trainer"]["accumulate_grad_batches"], trainer.strategy.root_device
+    passes = Passes(plan, examples, accumulate, trainer.global_rank, trainer.world_size)
+    trainee = Trainee(model, settings, passes, schedule, checkpoints, validate)
     if schedule.step:
         log.info(f"resuming after step {schedule.step} of {schedule.steps}")
-    if schedule.step < schedule.steps:
-        accumulate = trainer.accumulate_grad_batches = settings["trainer"]["accumulate_grad_batches"]
-        trainer.fit_loop.max_epochs = math.ceil(schedule.steps / every) - schedule.step // every
-        # A resumed run logs beside the earlier part, not over it.
-        version = f"from-step-{schedule.step}"
-        trainer.loggers = [
-            CSVLogger(run_dir, "logs", version),
-            TensorBoardLogger(run_dir, "logs", version, default_hp_metric=False),
-        ]
-        passes = Passes(plan, examples, accumulate, trainer.global_rank, trainer.world_size)
-        device = trainer.strategy.root_device
-        with trainee.progress.shown():
-            trainer.fit(
-                trainee,
-                datamodule=Steps(passes, schedule, settings["data"]["workers"], device.type == "cuda"),
-            )
-        gathered(None)  # Rank 0 has written the last checkpoint.
-    return _choose_weights(
-        model.to(trainer.strategy.root_device).eval(), checkpoints, validate, trainer.is_global_zero
-    )
+    # A resumed run logs beside the earlier part, not over it.
+    version = f"from-step-{schedule.step}"
+    trainer.loggers = [
+        CSVLogger(run_dir, "logs", version),
+        TensorBoardLogger(run_dir, "logs", version, default_hp_metric=False),
+    ]
+    # Even with no step left, for this starts the other ranks, which have their shares of the dev sets.
+    with trainee.progress.shown():
+        trainer.fit(
+            trainee, datamodule=Steps(passes, schedule, settings["data"]["workers"], device.type == "cuda")
+        )
+    gathered(None)  # Rank 0 has written the last checkpoint.
+    return _choose_weights(model.to(device).eval(), checkpoints, validate, trainer.is_global_zero)
 
 
 def _choose_weights(model: nn.Module, checkpoints: Checkpoints, validate: Validate, leads: bool) -> float:
@@ -120,11 +115,7 @@ def _choose_weights(model: nn.Module, checkpoints: Checkpoints, validate: Valida
     single = dict(checkpoints.history)[steps[0]]
     if len(steps) == 1:
         return single
-    if torch.distributed.is_initialized():
-        for value in model.state_dict().values():
-            shared = value.contiguous()
-            torch.distributed.broadcast(shared, 0)
-            value.copy_(shared)
+    take_first_ranks_weights(model)
     averaged = validate(1.0)["error"]
     if leads and single < averaged:
         model.load_state_dict(checkpoints.weights(steps[0]))

@@ -19,7 +19,7 @@ from asrkit.errors import UserError
 from asrkit.lm.neural import NeuralLm, save_neural_lm
 from asrkit.train.choices import Chooser
 from asrkit.train.fit import fit, make_trainer
-from asrkit.train.module import gathered
+from asrkit.train.ranks import gathered
 from asrkit.train.run_folder import RunFolder
 from asrkit.train.settings import Settings
 
@@ -60,6 +60,9 @@ class Sentences:
         rows = [self.tokens[self.starts[i] :][: self.lengths[i]] for i in step.items[share]]
         targets, lengths = padded(rows or [self.tokens[:0]], np.int64)
         return {"targets": targets, "target_lengths": lengths, "empty": not rows, "skipped": []}
+
+    def widths(self, items: np.ndarray) -> list[tuple[int, int]]:
+        return [(0, int(self.lengths[items].max()))]
 
 
 def train_neural_lm(

@@ -4,67 +4,63 @@ import logging
 import math
 import signal
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from time import monotonic
 from typing import Any
 
 import lightning
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from asrkit.errors import UserError
+from asrkit.kernels import use_triton
 from asrkit.train.checkpoints import Checkpoints
+from asrkit.train.graphs import GraphedStepper
+from asrkit.train.memory import fit_memory
 from asrkit.train.optim import Optimizer, learning_rate
 from asrkit.train.progress import Progress
-from asrkit.train.steps import Schedule
+from asrkit.train.ranks import gathered
+from asrkit.train.stepper import Stepper
+from asrkit.train.steps import Passes, Schedule
 
 log = logging.getLogger(__name__)
 
 BAD_STEPS_IN_A_ROW = 5
-_POLL_STEPS = 5  # How often several ranks ask each other whether to stop.
+_POLL_STEPS = 5  # How often several ranks ask each other whether to stop or save.
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 # Given the share of the run that is done, scores the model on the dev sets, together with the other ranks.
 # The figure named "error" ranks checkpoints.
 Validate = Callable[[float], dict[str, float]]
 
 
-def gathered(value: Any) -> list[Any]:
-    """Every rank's value."""
-    if not dist.is_initialized():
-        return [value]
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+def _on_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 class Trainee(lightning.LightningModule):
-    """Trains any model that has `weights` and maps a batch to {name: (summed loss, count)}."""
+    """All that happens between steps. The host waits for the device only to log, validate, save or poll."""
 
     def __init__(
         self,
         model: nn.Module,
         settings: Mapping[str, Any],
+        passes: Passes,
         schedule: Schedule,
         checkpoints: Checkpoints,
         validate: Validate,
     ) -> None:
         super().__init__()
-        self.model: Any = model
-        self.settings, self.schedule, self.checkpoints, self.validate = (
-            settings,
-            schedule,
-            checkpoints,
-            validate,
-        )
+        self.automatic_optimization = False
+        self.model, self.settings, self.passes, self.schedule = model, settings, passes, schedule
+        self.checkpoints, self.validate = checkpoints, validate
         self.progress = Progress(schedule)
         self.bad_steps = 0
         self._resumed = checkpoints.resume()
         if self._resumed:
             model.load_state_dict(self._resumed["state_dict"])
             schedule.step, self.bad_steps = self._resumed["step"], self._resumed["bad_steps"]
-        self._losses: dict[str, Any] = defaultdict(float)  # Name -> [sum, count] since the last log.
+        self._norms: list[Tensor] = []  # Of the steps that the guard has yet to look at.
         self._latest: dict[str, float] = {}
         self._skipped: set[str] = set()
         self._signal = 0
@@ -73,69 +69,66 @@ class Trainee(lightning.LightningModule):
         optim = self.settings["optim"]
         self.optimizer = Optimizer(self.model, optim["name"] == "muon", optim["weight_decay"], optim["clip"])
         if self._resumed:
-            self.optimizer.load_state_dict(self._resumed["optimizer"])
+            # The groups' settings come from this run's, which are those of the first launch.
+            groups = self.optimizer.state_dict()["param_groups"]
+            self.optimizer.load_state_dict({**self._resumed["optimizer"], "param_groups": groups})
             self._resumed = None
         return self.optimizer
 
-    def on_train_start(self) -> None:
+    def on_fit_start(self) -> None:
         if len(set(gathered(self.schedule.step))) > 1:
             raise UserError(
                 "the ranks found different checkpoints: run_dir must be on a disk that all nodes share"
             )
+        gpu = _on_gpu(self.device)
+        kind = GraphedStepper if gpu and use_triton() else Stepper
+        self.stepper = kind(self.model.train(), self.optimizer, _AUTOCAST.get(self.trainer.precision))
+        if gpu and self.schedule.step < self.schedule.steps:
+            fit_memory(self.stepper, self.passes, self.schedule.steps - self.schedule.step)
+
+    def on_train_start(self) -> None:
         # After Lightning's own, which would stop without a checkpoint.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._note_signal)
-        self._saved_at, self._buffers_before = monotonic(), self._copy_buffers()
-        self.model.train()
+        # Lightning's poll for that signal would wait for the GPU before every pass.
+        self.trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+        self._saved_at = monotonic()
+
+    def on_train_end(self) -> None:
+        del self.stepper
 
     def _note_signal(self, number: int, _: object) -> None:
         self._signal = number
 
-    def _copy_buffers(self) -> list[tuple[Tensor, Tensor]]:
-        """Only a user's own encoder can have buffers that a forward pass changes, such as BatchNorm's."""
-        foreign = [
-            module for module in self.model.modules() if not type(module).__module__.startswith("asrkit.")
-        ]
-        return [(buffer, buffer.clone()) for module in foreign for buffer in module.buffers(recurse=False)]
-
-    def training_step(self, batch: dict[str, Any], _: int) -> Tensor:
-        # Seeded by the step, so that a checkpoint needs no generator state.
-        cuda = self.device.type == "cuda"
-        (torch.cuda.default_generators[self.device.index] if cuda else torch.default_generator).manual_seed(
-            batch["seed"]
-        )
+    def training_step(self, batch: dict[str, Any], index: int) -> None:
         for message in batch["skipped"]:
             if message not in self._skipped:
                 log.warning(f"skipped: {message}")
             self._skipped.add(message)
-        losses = self.model(batch)
-        for name, (total, count) in losses.items():
-            self._losses[name] += torch.stack([total.detach().float(), count.float()]) * (not batch["empty"])
-        return sum(self.model.weights[name] * total for name, (total, _) in losses.items()) * batch["scale"]
-
-    def on_train_batch_start(self, batch: Any, index: int) -> None:
-        optim = self.settings["optim"]
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate(self.schedule.step, self.schedule.steps, optim["lr"], optim["warmup"])
+        # Lightning's autocast would also cover the backward pass and the update.
+        with torch.autocast(self.device.type, enabled=False):
+            self.stepper.add(batch)
+            if (index + 1) % self.passes.accumulate == 0:
+                at, optim = self.schedule, self.settings["optim"]
+                self._norms.append(
+                    self.stepper.update(learning_rate(at.step, at.steps, optim["lr"], optim["warmup"]))
+                )
 
     def on_train_batch_end(self, outputs: Any, batch: Any, index: int) -> None:
-        if (index + 1) % self.trainer.accumulate_grad_batches:
+        if (index + 1) % self.passes.accumulate:
             return
-        self._guard()
         at_validation = self.schedule.step + 1 == self.schedule.next_validation
         self.schedule.step += 1
         if at_validation or self.schedule.step % self.trainer.log_every_n_steps == 0:
+            self._guard()
             self._log_losses()
         self.progress.update(self._latest)
         if at_validation:
             self._validate()
         # A validation has its checkpoint after it, so that a resumed run never misses one.
-        stop = self._stop_signal(at_validation)
-        if (
-            at_validation
-            or stop
-            or monotonic() - self._saved_at > 60 * self.settings["checkpoint"]["minutes"]
-        ):
+        stop, overdue = self._poll(at_validation)
+        if at_validation or stop or overdue:
+            self._guard()
             self._save()
         if stop:
             log.info(f"stopped after step {self.schedule.step}; the same command goes on from there")
@@ -143,34 +136,28 @@ class Trainee(lightning.LightningModule):
             sys.exit(128 + stop)
 
     def _guard(self) -> None:
-        if math.isfinite(self.optimizer.norm):
-            self.bad_steps, self._buffers_before = 0, [(b, b.clone()) for b, _ in self._buffers_before]
-            return
-        for buffer, before in self._buffers_before:
-            buffer.copy_(before)
-        self._losses.clear()
-        self.bad_steps += 1
-        log.warning(f"step {self.schedule.step + 1} had a gradient that is not finite, and changed nothing")
-        if self.bad_steps >= BAD_STEPS_IN_A_ROW:
-            raise UserError(
-                f"{self.bad_steps} steps in a row had gradients that are not finite. "
-                "Try a lower optim.lr, or trainer.precision=32-true."
-            )
+        """The optimiser has skipped the bad steps already. All ranks see the same norms."""
+        norms, self._norms = torch.stack(self._norms).tolist() if self._norms else [], []
+        for step, norm in enumerate(norms, self.schedule.step - len(norms) + 1):
+            self.bad_steps = 0 if math.isfinite(norm) else self.bad_steps + 1
+            if self.bad_steps:
+                log.warning(f"step {step} had a gradient that is not finite, and changed nothing")
+            if self.bad_steps >= BAD_STEPS_IN_A_ROW:
+                raise UserError(
+                    f"{self.bad_steps} steps in a row had gradients that are not finite. "
+                    "Try a lower optim.lr, or trainer.precision=32-true."
+                )
 
-    def _stop_signal(self, at_validation: bool) -> int:
-        if self.trainer.world_size == 1:
-            return self._signal
-        return max(gathered(self._signal)) if at_validation or self.schedule.step % _POLL_STEPS == 0 else 0
+    def _poll(self, at_validation: bool) -> tuple[int, bool]:
+        """Any rank's signal to stop, and whether a checkpoint is due."""
+        if self.trainer.world_size > 1 and not at_validation and self.schedule.step % _POLL_STEPS:
+            return 0, False
+        overdue = monotonic() - self._saved_at > 60 * self.settings["checkpoint"]["minutes"]
+        return max(gathered((self._signal, overdue)))
 
     def _log_losses(self) -> None:
-        self._latest = {
-            f"{name} loss": float(total / count.clamp(min=1)) for name, (total, count) in self._losses.items()
-        }
-        self._losses.clear()
-        optimizer = {
-            "learning rate": self.optimizer.param_groups[0]["lr"],
-            "gradient norm": self.optimizer.norm,
-        }
+        self._latest = {f"{name} loss": value for name, value in self.stepper.losses().items()}
+        optimizer = {"learning rate": float(self.optimizer.lr), "gradient norm": float(self.optimizer.norm)}
         self._record({f"train/{name}": value for name, value in {**self._latest, **optimizer}.items()})
 
     def _record(self, metrics: Mapping[str, float]) -> None:

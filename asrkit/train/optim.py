@@ -36,7 +36,10 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Clips, and leaves everything as it was if the gradient is not finite. `norm` is the latest one's."""
+    """Clips, and leaves everything as it was if the gradient is not finite, without asking the host.
+
+    `norm` is the latest gradient's, and `lr` the learning rate to set. A group's "lr" multiplies it.
+    """
 
     def __init__(self, model: nn.Module, muon: bool, weight_decay: float, clip: float) -> None:
         groups = defaultdict(list)
@@ -49,20 +52,20 @@ class Optimizer(torch.optim.Optimizer):
                 {"params": parameters, "muon": uses_muon, "weight_decay": weight_decay * decays}
                 for (uses_muon, decays), parameters in groups.items()
             ],
-            {"lr": 0.0},
+            {"lr": 1.0},
         )
-        self.clip, self.norm = clip, 0.0
+        self.clip, device = clip, next(model.parameters()).device
+        self.lr, self.norm = torch.zeros((), device=device), torch.zeros((), device=device)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         with torch.no_grad():
             used = [[p for p in group["params"] if p.grad is not None] for group in self.param_groups]
-            self.norm = float(nn.utils.clip_grad_norm_(sum(used, []), self.clip, foreach=True))
-            if math.isfinite(self.norm):
-                for group, parameters in zip(self.param_groups, used, strict=True):
-                    (self._muon if group["muon"] else self._adamw)(
-                        parameters, group["lr"], group["weight_decay"]
-                    )
+            self.norm.copy_(nn.utils.clip_grad_norm_(sum(used, []), self.clip, foreach=True))
+            finite = self.norm.isfinite().float()
+            for group, parameters in zip(self.param_groups, used, strict=True):
+                rule = self._muon if group["muon"] else self._adamw
+                rule(parameters, self.lr * group["lr"], group["weight_decay"], finite)
         return loss
 
     def _held(
@@ -73,22 +76,24 @@ class Optimizer(torch.optim.Optimizer):
                 self.state[parameter][name] = like(parameter)
         return [self.state[parameter][name] for parameter in parameters]
 
-    def _adamw(self, parameters: list[Any], lr: float, decay: float) -> None:
+    def _adamw(self, parameters: list[Any], lr: Tensor, decay: float, finite: Tensor) -> None:
         means, squares = self._held(parameters, "exp_avg"), self._held(parameters, "exp_avg_sq")
         steps = self._held(parameters, "steps", lambda parameter: parameter.new_zeros(()))
         grads = [parameter.grad for parameter in parameters]
         settings: Any = {"beta1": 0.9, "beta2": 0.98, "eps": 1e-8, "amsgrad": False, "maximize": False}
-        adamw(parameters, grads, means, squares, [], steps, fused=True, lr=lr, weight_decay=decay, **settings)
+        settings |= {"lr": lr, "weight_decay": decay, "found_inf": 1 - finite}
+        adamw(parameters, grads, means, squares, [], steps, fused=True, **settings)
 
-    def _muon(self, parameters: list[Any], lr: float, decay: float) -> None:
-        by_shape = defaultdict(list)
+    def _muon(self, parameters: list[Any], lr: Tensor, decay: float, finite: Tensor) -> None:
+        lr, by_shape = lr * finite, defaultdict(list)
         for parameter in parameters:
             by_shape[parameter.shape].append(parameter)
         for shape, alike in by_shape.items():
-            grads, momenta = [parameter.grad for parameter in alike], self._held(alike, "momentum")
-            torch._foreach_lerp_(momenta, grads, 1 - MOMENTUM)
-            updates = orthogonalize(torch.stack(torch._foreach_lerp(grads, momenta, MOMENTUM)))
+            grads = torch.stack([parameter.grad for parameter in alike]).nan_to_num_(0, 0, 0)
+            held = self._held(alike, "momentum")
+            momenta = torch.stack(held).lerp_(grads, (1 - MOMENTUM) * finite)
+            torch._foreach_copy_(held, momenta.unbind())
+            updates = orthogonalize(grads.lerp_(momenta, MOMENTUM))
             torch._foreach_mul_(alike, 1 - lr * decay)
             # Scaled to the size of an AdamW update, so that one learning rate serves both.
-            updates = updates.to(alike[0].dtype, memory_format=torch.contiguous_format)
-            torch._foreach_add_(alike, updates.unbind(), alpha=-lr * 0.2 * math.sqrt(max(shape)))
+            torch._foreach_sub_(alike, grads.copy_(updates).mul_(lr * 0.2 * math.sqrt(max(shape))).unbind())

@@ -1,21 +1,29 @@
 """The data module: the batch plan, shared out among ranks and accumulation passes."""
 
 import signal
-from collections.abc import Callable
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import lightning
+import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from asrkit.data.plan import BatchPlan, Step
+from asrkit.train.shapes import Shape
 
-Examples = Callable[[Step, slice], dict[str, Any]]
+
+class Examples(Protocol):
+    def __call__(self, step: Step, share: slice) -> dict[str, Any]:
+        """A batch of these of the step's items."""
+
+    def widths(self, items: np.ndarray) -> list[tuple[int, int]]:
+        """The most samples and labels in a batch of these items, for each way that it may be augmented."""
 
 
 @dataclass
 class Schedule:
-    """Progress is the one integer `step`. Lightning's epochs are the stretches between validations."""
+    """Progress is the one integer `step`. To Lightning a whole run is one epoch."""
 
     steps: int
     steps_per_epoch: int
@@ -46,10 +54,23 @@ class Passes(Dataset[dict[str, Any]]):
         step, shares = self.plan.step(number), self.ranks * self.accumulate
         share = turn * self.ranks + self.rank
         batch = self.examples(step, slice(share, None, shares))
-        # Lightning and DDP average over the shares. This makes that a sum, over the whole step's size.
-        batch["scale"] = 0.0 if batch["empty"] else shares / step.size
+        # Summed over the shares, this gives the loss for each unit of the whole step's size.
+        batch["scale"] = 0.0 if batch["empty"] else 1 / step.size
+        batch["shape"] = Shape.of(batch)
+        batch["step"] = number
         batch["seed"] = hash((self.plan.seed, number, share))
         return batch
+
+    def shapes(self) -> dict[Shape, float]:
+        """Shapes that hold the batches of any rank, and how many of an epoch's steps need each."""
+        shapes: dict[Shape, float] = defaultdict(float)
+        for items, rows in self.plan.buckets():
+            widths = self.examples.widths(items)
+            for count, steps in zip(*np.unique(rows, return_counts=True), strict=True):
+                share = -(-int(count) // (self.ranks * self.accumulate))
+                for samples, labels in widths:
+                    shapes[Shape(share, samples, max(labels, 1))] += steps / len(widths)
+        return shapes
 
 
 def _outlive_signals(_: int) -> None:
@@ -69,7 +90,7 @@ class Steps(lightning.LightningDataModule):
         return DataLoader(
             self.passes,
             batch_size=None,
-            sampler=range(self.schedule.step * accumulate, self.schedule.next_validation * accumulate),
+            sampler=range(self.schedule.step * accumulate, self.schedule.steps * accumulate),
             collate_fn=dict,  # type: ignore[arg-type]
             num_workers=self.workers,
             pin_memory=self.pin_memory,

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Mapping
 
 import numpy as np
+import torch
 
 from asrkit.data.cache import AudioCache
 from asrkit.data.corpus import Corpus
 from asrkit.infer.evaluation import TestSet
 from asrkit.infer.recognizer import Recognizer
 from asrkit.text.scoring import Score
-from asrkit.train.module import gathered
+from asrkit.train.ranks import gathered
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +22,9 @@ class Validation:
     """Each rank decodes its own utterances, none twice, so the counts do not depend on the number of ranks."""
 
     def __init__(
-        self, recognizer: Recognizer, sets: Mapping[str, Corpus], audio: AudioCache, rank: int, ranks: int
+        self, recognizer: Recognizer, sets: Mapping[str, Corpus], audio: AudioCache, rank: int, ranks: int, bfloat16: bool = False
     ) -> None:
+        self.recognizer, self.bfloat16 = recognizer, bfloat16
         self.options = recognizer.options().updated({"beam": 1})
         self.sets = {
             name: TestSet(recognizer, corpus.select(np.arange(rank, len(corpus), ranks)), audio)
@@ -31,7 +33,8 @@ class Validation:
         self._diagnosed = False
 
     def scores(self) -> dict[str, Score]:
-        own = {name: test.evaluate(self.options).score for name, test in self.sets.items()}
+        with torch.autocast(self.recognizer.device.type, torch.bfloat16, self.bfloat16):
+            own = {name: test.evaluate(self.options).score for name, test in self.sets.items()}
         everyone = gathered(own)
         return {name: sum((scores[name] for scores in everyone), Score()) for name in own}
 

@@ -175,8 +175,9 @@ class AttentionHead(nn.Module):
         self, encoded: Tensor, lengths: Tensor, targets: Tensor, target_lengths: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The batch's summed loss, miscounts included, and its number of labels and sentence ends."""
-        inputs, labels = teacher_forcing(targets.long(), target_lengths)
+        heard = lengths > 0  # A row without frames is padding, and has not even an end to predict.
+        inputs, labels = teacher_forcing(targets.long(), torch.where(heard, target_lengths, -1))
         logits = self(inputs, self.remember(encoded, lengths)).flatten(0, 1).float()
         loss = F.cross_entropy(logits, labels.flatten(), reduction="sum", label_smoothing=self.smoothing)
         miscount = self.labels_heard(encoded, lengths)[:, -1] - target_lengths
-        return loss + COUNT_WEIGHT * miscount.abs().sum(), (target_lengths + 1).sum()
+        return loss + COUNT_WEIGHT * miscount.abs().sum(), (target_lengths + heard).sum()

@@ -1,0 +1,140 @@
+"""The training step: passes that add up gradients, then an update. Neither waits for the device."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from asrkit.train.optim import Optimizer
+from asrkit.train.shapes import Batch, Shape, filled, hungriest
+
+
+class Stepper:
+    """Trains any model that has `weights` and maps a batch to {name: (summed loss, count)}.
+
+    `precision` is the type to autocast to, or None.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, precision: torch.dtype | None) -> None:
+        self.model: Any = model
+        self.optimizer, self.precision, self.device = optimizer, precision, optimizer.lr.device
+        self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._scale = torch.zeros((), device=self.device)
+        self._totals = torch.zeros(len(self.model.weights), 2, device=self.device)
+        self._scaler = torch.amp.GradScaler(self.device.type, 256.0, enabled=precision == torch.float16)
+        # Only a user's own encoder can have buffers that a forward pass changes, such as BatchNorm's.
+        foreign = [each for each in model.modules() if not type(each).__module__.startswith("asrkit.")]
+        self._buffers = [(buffer, buffer.clone()) for each in foreign for buffer in each.buffers(False)]
+        self._sums: dict[Tensor, Tensor] = {}
+        if dist.is_initialized():
+            self._sum_in_one_tensor()
+
+    def add(self, batch: Batch) -> None:
+        """Add the gradient of a batch's loss, times its `scale`."""
+        self._seed(batch)
+        self._scale.fill_(batch["scale"])
+        self._run_pass(batch)
+
+    def update(self, learning_rate: float) -> Tensor:
+        """Returns the norm of all ranks' summed gradient. If that is not finite, nothing has changed."""
+        if dist.is_initialized():
+            dist.all_reduce(self._flat)
+        self.optimizer.lr.fill_(learning_rate)
+        self._run_update()
+        return self.optimizer.norm.clone()
+
+    def losses(self) -> dict[str, float]:
+        """The means since the last call. This waits for the device."""
+        totals = zip(self.model.weights, self._totals.tolist(), strict=True)
+        self._totals.zero_()
+        return {name: total / count for name, (total, count) in totals if count}
+
+    def prepare(self, shapes: Mapping[Shape, float], example: Batch, passes: int) -> None:
+        """Take as much memory as `passes` batches of these shapes ever will, and change nothing."""
+        self._rehearse_update()
+        for shape in hungriest(shapes):
+            # In all passes of a step but the first, the gradients are there from the start.
+            self._rehearse(filled(shape, example, self.device), times=1 if self._sums else 2)
+
+    def release(self) -> None:
+        """Give back what `prepare` kept."""
+
+    def _seed(self, batch: Batch) -> None:
+        """By the step, so that a checkpoint needs no generator state. Each replay of a graph reads it."""
+        torch.default_generator.manual_seed(batch["seed"])
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(batch["seed"])
+
+    def _run_pass(self, batch: Batch) -> None:
+        self._pass(batch)
+
+    def _run_update(self) -> None:
+        self._update()
+
+    def _sum_in_one_tensor(self) -> None:
+        """From now on gradients add up at a fixed address, and ranks exchange them in one message."""
+        sizes = [-(-parameter.numel() // 8) * 8 for parameter in self.parameters]  # Aligned, for speed.
+        self._flat = self.parameters[0].new_zeros(sum(sizes))
+        parts = zip(self.parameters, self._flat.split(sizes), strict=True)
+        self._sums = {each: part.as_strided(each.shape, each.stride()) for each, part in parts}
+
+    def _backward(self, batch: Batch) -> Tensor:
+        """Returns each loss's sum and count, [losses, 2]."""
+        mixed = self.precision is not None
+        with torch.autocast(self.device.type, self.precision, mixed, cache_enabled=False):
+            losses = self.model(batch)
+        loss = sum(self.model.weights[name] * total for name, (total, _) in losses.items())
+        self._scaler.scale(self._scale * loss).backward()
+        absent = (self._scale.new_zeros(()),) * 2
+        figures = [each.detach().float() for name in self.model.weights for each in losses.get(name, absent)]
+        return torch.stack(figures).view(-1, 2)
+
+    def _pass(self, batch: Batch) -> None:
+        figures = self._backward(batch)
+        self._totals += torch.where(figures.isfinite().all() & (self._scale > 0), figures, 0)
+        if used := [each for each in self._sums if each.grad is not None]:
+            grads: Any = [each.grad for each in used]
+            torch._foreach_add_([self._sums[each] for each in used], grads)
+            self._drop_gradients()
+
+    def _update(self) -> None:
+        for parameter, total in self._sums.items():
+            parameter.grad = total
+        self._scaler.unscale_(self.optimizer)
+        self.optimizer.step()
+        self._scaler.update()
+        self._drop_gradients()
+        if self._sums:
+            self._flat.zero_()
+        for buffer, before in self._buffers:
+            buffer.copy_(torch.where(self.optimizer.norm.isfinite(), buffer, before))
+            before.copy_(buffer)
+
+    def _drop_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._drop_gradients()
+            for buffer, before in self._buffers:
+                buffer.copy_(before)
+
+    def _rehearse(self, batch: Batch, times: int = 1) -> Tensor:
+        with self._undone():
+            return [self._backward(batch) for _ in range(times)][-1]
+
+    def _rehearse_update(self) -> None:
+        """An update from a gradient that is not finite does all of its work, to no effect."""
+        with self._undone():
+            self._scaler.scale(self._scale)  # The scaler makes its state at first use.
+            for parameter in self.parameters:
+                gradient = self._sums[parameter] if self._sums else torch.empty_like(parameter)
+                parameter.grad = gradient.fill_(torch.nan)
+            self._update()
