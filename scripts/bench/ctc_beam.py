@@ -11,6 +11,7 @@ emissions.py describes the files. With --dev each decoder gets its own best weig
 import argparse
 import logging
 import os
+import re
 import tempfile
 import time
 from functools import cache
@@ -31,11 +32,15 @@ def ours(data, lm, beam, alpha, beta):
     return lambda logits: decoder.decode(logits)[0].text
 
 
+def has_pieces(spellings):
+    return any(len(spelling) > 1 for spelling in spellings)
+
+
 @cache
 def _pyctcdecode(spellings, blank, lm):
     from pyctcdecode import build_ctcdecoder
 
-    pieces = any(len(spelling) > 1 for spelling in spellings)
+    pieces = has_pieces(spellings)
     labels = [s.replace(" ", "▁") if pieces else s or chr(0xE000 + i) for i, s in enumerate(spellings)]
     labels[blank] = ""
     return build_ctcdecoder(labels, str(lm), unigrams=ngram.load_lm(lm).words[1:])
@@ -43,7 +48,7 @@ def _pyctcdecode(spellings, blank, lm):
 
 def pyctcdecode_for(data, lm, alpha, beta):
     decoder = _pyctcdecode(tuple(Vocabulary(data.vocabulary, data.blank).spellings), data.blank, lm)
-    decoder.reset_params(alpha=alpha, beta=beta)
+    decoder.reset_params(alpha=float(alpha), beta=float(beta))
     return decoder
 
 
@@ -53,17 +58,21 @@ def pyctcdecode(data, lm, beam, alpha, beta):
 
 
 @cache
-def _lexicon(spellings, lm, spell):
+def _lexicon(spellings, blank, lm, spell):
     from flashlight.lib.text.decoder import SmearingMode, Trie
     from flashlight.lib.text.decoder.kenlm import KenLM
     from flashlight.lib.text.dictionary import Dictionary
 
     words = ["<unk>", *(word for word in ngram.load_lm(lm).words[1:] if word[0] != "<")]
-    model, silence = KenLM(str(lm), Dictionary(words)), spellings.index(" ")
+    model, silence = KenLM(str(lm), Dictionary(words)), spellings.index(" ") if " " in spellings else blank
     trie, start = Trie(len(spellings), silence), model.start(False)
     columns = {spelling: column for column, spelling in enumerate(spellings)}
+    longest = re.compile(
+        "|".join([*map(re.escape, sorted(filter(None, columns), key=len, reverse=True)), "."])
+    )
     for number, word in enumerate(words[1:], 1):
-        tokens = spell(word) if spell else [columns.get(letter) for letter in word + " "]
+        text = f" {word}" if has_pieces(spellings) else f"{word} "
+        tokens = spell(word) if spell else [columns.get(piece) for piece in longest.findall(text)]
         if None not in tokens:
             trie.insert(tokens, number, model.score(start, number)[1])
     trie.smear(SmearingMode.MAX)
@@ -74,14 +83,19 @@ def flashlight(data, lm, beam, alpha, beta):
     from flashlight.lib.text.decoder import CriterionType, LexiconDecoder, LexiconDecoderOptions
 
     spellings = tuple(Vocabulary(data.vocabulary, data.blank).spellings)
-    words, model, trie, silence = _lexicon(spellings, lm, getattr(data, "spell", None))
+    words, model, trie, silence = _lexicon(spellings, data.blank, lm, getattr(data, "spell", None))
     # 5 tokens a frame and a threshold of 15 make it fast. Its LM scores are in log10.
     options = LexiconDecoderOptions(
         beam, 5, 15, alpha * np.log(10), beta, -np.inf, 0, False, CriterionType.CTC
     )
     decoder = LexiconDecoder(options, trie, model, silence, data.blank, 0, [], False)
 
+    # A word spelled in letters ends with a separator, which not every model says after the last one.
+    closing = np.zeros((0 if has_pieces(spellings) else 1, len(spellings)), np.float32) - 30
+    closing[:, [silence, data.blank]] = 0
+
     def decode(logits):  # It compares paths of equal length, so it needs no softmax.
+        logits = np.concatenate([logits, closing]) if len(closing) else logits
         results = decoder.decode(logits.ctypes.data, *logits.shape)
         return " ".join([words[word] for word in results[0].words if word >= 0]) if results else ""
 

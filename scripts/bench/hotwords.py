@@ -18,6 +18,7 @@ from ctc_beam import pyctcdecode_for, timed
 from emissions import Emissions
 
 from asrkit import CtcDecoder
+from asrkit.lm.hotwords import compile_hotwords
 
 
 def read_lists(path, ids):
@@ -68,6 +69,7 @@ def main():
     many = list(dict.fromkeys(word for words in (*rare, *lists) for word in words))[:10_000]
 
     def ours(lm, shared=(), own=None):
+        compile_hotwords.cache_clear()  # Building the list is part of the time.
         decoder = CtcDecoder(data.vocabulary, data.blank, 32, lm, args.alpha, args.beta, hotwords=shared)
         return [hypotheses[0].text for hypotheses in decoder.decode_batch(data.logits, hotwords=own)]
 
