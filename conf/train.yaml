@@ -34,9 +34,9 @@ augment:
   speeds: [0.9, 1.0, 1.1]
   gain_db: 6
   time_masks: 4
-  time_width: 0.06    # of the utterance, at most
+  time_width: 0.04    # of the utterance, at most
   band_masks: 2
-  band_width: 0.2     # of the mel bands, at most
+  band_width: 0.15    # of the mel bands, at most
   noise: null         # a folder of noise recordings
   noise_probability: 0.5
   snr_db: [5, 20]

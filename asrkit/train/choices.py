@@ -11,15 +11,14 @@ import torch
 from asrkit.train.settings import Settings
 
 # Up to so many hours of speech. A CPU stops at the second row, since larger models would take it weeks.
-_SIZES: list[tuple[float, dict[str, Any]]] = [
-    (3, {"dim": 128, "layers": 4, "ff": 512, "kernel": 15, "channels": 32, "decoder": 1, "lr": 4e-3}),
-    (20, {"dim": 192, "layers": 8, "ff": 768, "kernel": 15, "channels": 32, "decoder": 2, "lr": 3e-3}),
-    (500, {"dim": 256, "layers": 12, "ff": 1024, "kernel": 31, "channels": 128, "decoder": 6, "lr": 2e-3}),
-    (
-        math.inf,
-        {"dim": 512, "layers": 12, "ff": 2048, "kernel": 31, "channels": 256, "decoder": 6, "lr": 1e-3},
-    ),
-]
+# On little data, an encoder that sees far learns the sentences by heart instead of the sounds.
+_COLUMNS = ("dim", "layers", "kernel", "reach", "channels", "decoder", "lr")
+_SIZES = {
+    3: (128, 4, 7, 3, 32, 1, 4e-3),
+    20: (192, 8, 15, 16, 32, 2, 3e-3),
+    500: (256, 12, 31, 0, 128, 6, 2e-3),
+    math.inf: (512, 12, 31, 0, 256, 6, 1e-3),
+}
 _LEAST_STEPS = 1500
 _LARGE_ALPHABET = 500  # Chinese and the like, whose characters are already the size of subwords.
 
@@ -45,7 +44,7 @@ class Chooser:
     @property
     def _size(self) -> dict[str, Any]:
         hours = min(self.hours, 20) if self.device.type == "cpu" else self.hours
-        return next(size for most, size in _SIZES if hours <= most)
+        return dict(zip(_COLUMNS, _SIZES[min(most for most in _SIZES if hours <= most)], strict=True))
 
     def tokenizer(self, alphabet: int) -> None:
         asked_for_size = self.settings["tokenizer"]["size"] != "auto"
@@ -59,12 +58,13 @@ class Chooser:
             )
 
     def model(self) -> None:
-        model, size = self.settings["model"], dict(self._size)
+        model, size = self.settings["model"], self._size
         if model["encoder"].get("type") == "recurrent":
             size["layers"] = min(size["layers"] - 1, 5)
         self.fill("model", {"ctc_weight": 0.3})
-        self.fill("model.ctc", {"intermediate": 0.0, "self_condition": False, "consistency": 0.0})
-        self.fill("model.frontend", {"sample_rate": 16000, "mels": 80})
+        intermediate = 0.0 if "_target_" in model["encoder"] else 0.3
+        self.fill("model.ctc", {"intermediate": intermediate, "self_condition": False, "consistency": 0.0})
+        self.fill("model.frontend", {"sample_rate": 16000, "mels": 80, "center": True})
         self.fill("model.encoder", {"dim": size["dim"], "stride": 4, "dropout": 0.1})
         dim = model["encoder"].get("dim")
         dim = dim if isinstance(dim, int) else size["dim"]

@@ -9,6 +9,7 @@ frontend:
   type: log_mel
   sample_rate: auto
   mels: auto
+  center: auto  # take each utterance's own mean away
 decoder:
   layers: auto
   heads: auto
