@@ -47,10 +47,9 @@ def load(
     if precision == "bfloat16" and not network.pretrained:
         raise UserError(f"{model}: dtype=bfloat16 is for wav2vec2 and Whisper; this model runs in float32")
     if precision == "bfloat16" or (precision == "auto" and network.pretrained and has_fast_bfloat16(where)):
-        # The CTC head is cheap, and coarse logits would tie.
-        for part in (network.frontend, network.encoder, *network.heads.values()):
-            if part is not network.ctc:
-                part.to(torch.bfloat16)
+        # Filterbanks and the CTC head stay as they are: they cost little, and coarse logits would tie.
+        for part in (network.encoder, network.whisper or network.frontend):
+            part.to(torch.bfloat16)
     pack_linears(network)
     return recognizer
 
@@ -73,8 +72,9 @@ def read_model(model: str | Path, encoder: Builder | str | None = None, headless
         kind = config["model"]["encoder"]["type"]
         if kind not in ENCODERS and encoder is None:
             raise UserError(
-                f"{folder}: the encoder '{kind}' is not part of asrkit, and a model folder cannot import code. "
-                f"If you trust it, add encoder={kind} to the command, or pass its class to load() as `encoder`."
+                f"{folder}: the encoder '{kind}' is not part of asrkit, and a model folder cannot import "
+                f"code. If you trust it, add encoder={kind} to the command, "
+                "or pass its class to load() as `encoder`."
             )
         builder = import_encoder(encoder) if isinstance(encoder, str) else encoder
         network = Model(config["model"], len(tokenizer), builder)

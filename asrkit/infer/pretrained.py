@@ -1,5 +1,6 @@
 """A Hugging Face model as a recogniser: the same weights under our names, and the blank in column 0."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,13 +14,15 @@ from asrkit.infer.folder import reading
 from asrkit.infer.hub import read_json
 from asrkit.infer.recognizer import Recognizer
 from asrkit.models.model import Model
-from asrkit.models.pretrained import architecture, family_class, library, make_config
+from asrkit.models.pretrained import architecture, family_class, library
+from asrkit.text.bytepairs import BytePairs
 from asrkit.text.normalize import Normalizer
 from asrkit.text.tokenizers import BLANK, Tokenizer
-from asrkit.text.vocabulary import WORD_START
+from asrkit.text.vocabulary import WORD_START, Vocabulary
 
 # Such models are trained on sentences, and their attention's cost grows with the square of the length.
 CTC_LONGEST_SECONDS = 30
+ENGLISH_ONLY_SIZE = 51864  # Of Whisper's vocabulary.
 
 
 def their_name(ours: str, family: str) -> str:
@@ -55,7 +58,7 @@ def quietly() -> Iterator[None]:
 def _read_weights(folder: Path, config: dict[str, Any], kind: str) -> dict[str, Tensor]:
     network, report = family_class(config, kind).from_pretrained(
         folder,
-        config=make_config(config),
+        config=family_class(config, "Config")(**config),
         dtype=torch.float32,
         weights_only=True,
         local_files_only=True,
@@ -89,7 +92,7 @@ def _ctc_tokenizer(folder: Path, size: int) -> tuple[Tokenizer, int]:
         if token == theirs.word_delimiter_token:
             return WORD_START
         if token in (theirs.unk_token, theirs.bos_token, theirs.eos_token, theirs.pad_token):
-            return "<unk>"
+            return f"<|{token}|>" if Vocabulary([BLANK, token]).spellings[1] else token  # Never printed.
         return WORD_START + token if phones else token.lower() if theirs.do_lower_case else token
 
     blank = theirs.pad_token_id
@@ -124,8 +127,61 @@ def _ctc(name: str, folder: Path, config: dict[str, Any], headless: bool) -> Rec
     return Recognizer(model.eval(), normalizer, tokenizer, phones)
 
 
+def _whisper_head(columns: dict[str, int], generation: dict[str, Any], end: int) -> dict[str, Any]:
+    """The head's options. Generation configs differ with their age, so special tokens are found by name."""
+    multilingual = generation.get("is_multilingual", generation["vocab_size"] > ENGLISH_ONLY_SIZE)
+    named = {token[2:-2]: column for token, column in columns.items() if re.fullmatch(r"<\|\w+\|>", token)}
+    languages = {name: column for name, column in named.items() if multilingual and len(name) <= 3}
+    tasks = {task: named[task] for task in ("transcribe", "translate") if multilingual}
+    forced = [column for _, column in generation.get("forced_decoder_ids") or []]
+    moved = {0: end, end: 0}
+    special = {
+        "start": named["startoftranscript"],
+        "no_timestamps": named["notimestamps"],
+        "languages": languages,
+        "tasks": tasks,
+        "never": [moved.get(i, i) for i in generation.get("suppress_tokens") or []],
+        "never_first": [moved.get(i, i) for i in generation.get("begin_suppress_tokens") or []],
+        "alignment_heads": generation.get("alignment_heads") or [],
+    }
+    return {
+        "special": special,
+        "language": generation.get("language") or next((n for n in languages if named[n] in forced), None),
+        "task": generation.get("task") or next((n for n in tasks if named[n] in forced), "transcribe"),
+    }
+
+
+def _whisper(name: str, folder: Path, config: dict[str, Any]) -> Recognizer:
+    weights = _read_weights(folder, config, "ForConditionalGeneration")
+    embedding = weights.get("model.decoder.embed_tokens.weight")
+    if embedding is None or not embedding.equal(weights.get("proj_out.weight", embedding)):
+        raise UserError(f"{name}: only a Whisper whose output layer is its token embedding can be used")
+    theirs = library("transformers").WhisperTokenizer.from_pretrained(folder, local_files_only=True)
+    if len(theirs) < 256:
+        raise UserError(f"{name}: it has no tokenizer. Save the model's processor into the same folder.")
+    end = theirs.eos_token_id
+    # Older tokenizers have no names for the timestamps, which are never written here.
+    names = theirs.convert_ids_to_tokens(list(range(len(embedding))))
+    tokens = [token or f"<|column {column}|>" for column, token in enumerate(names)]
+    tokenizer = BytePairs(swapped(tokens, end), theirs.backend_tokenizer.to_str().encode())
+    generation = read_json(folder, "generation_config.json") or read_json(folder, "config.json")
+    columns = {token: column for column, token in enumerate(tokenizer.vocabulary.tokens)}
+    head = _whisper_head(columns, {**generation, "vocab_size": len(tokens)}, end)
+    part = {"type": "whisper", "config": config}
+    parts = {
+        "frontend": part,
+        "encoder": part,
+        "heads": {"whisper": {"weight": 1.0, "config": config, **head}},
+    }
+    model = Model({**parts, "longest_seconds": config.get("max_source_positions", 1500) / 50}, len(tokenizer))
+    _fill(name, model, weights, end)
+    return Recognizer(model.eval(), Normalizer(), tokenizer)
+
+
 def convert(name: str, folder: Path, headless: bool = False) -> Recognizer:
     """In float32 on the CPU. `headless` admits an encoder that has never been taught to spell."""
     with quietly(), reading(Path(name)):
         config = architecture(read_json(folder, "config.json"))
+        if config["model_type"] == "whisper":
+            return _whisper(name, folder, config)
         return _ctc(name, folder, config, headless)

@@ -17,17 +17,19 @@ from asrkit.models.frontend import LogMel
 from asrkit.models.heads.attention import AttentionHead
 from asrkit.models.heads.ctc import CtcHead
 from asrkit.models.pretrained.wav2vec2 import Convolutions, Wav2Vec2
+from asrkit.models.pretrained.whisper import WhisperEncoder, WhisperHead, WhisperMel
 
 # A model folder can name only these, so that loading one runs no foreign code.
-FRONTENDS = {"log_mel": LogMel, "wav2vec2": Convolutions}
+FRONTENDS = {"log_mel": LogMel, "wav2vec2": Convolutions, "whisper": WhisperMel}
 ENCODERS = {
     "conformer": Conformer,
     "transformer": Transformer,
     "branchformer": Branchformer,
     "recurrent": Recurrent,
     "wav2vec2": Wav2Vec2,
+    "whisper": WhisperEncoder,
 }
-HEADS = {"ctc": CtcHead, "attention": AttentionHead}
+HEADS = {"ctc": CtcHead, "attention": AttentionHead, "whisper": WhisperHead}
 
 PRETRAINED = ("wav2vec2", "whisper")
 # For a model whose config does not say what it has heard.
@@ -82,6 +84,10 @@ class Model(nn.Module):
         return getattr(self.heads, "ctc", None)
 
     @property
+    def whisper(self) -> WhisperHead | None:
+        return getattr(self.heads, "whisper", None)
+
+    @property
     def sample_rate(self) -> int:
         return self.frontend.sample_rate
 
@@ -124,6 +130,8 @@ class Model(nn.Module):
         for hook in hooks:
             hook.remove()
         # Four bytes a value, and as much again for what lies between layers, the heads and the gradients.
+        if self.whisper:  # It took a whole window, and its logits go by labels, not frames.
+            return 8.0 * (sum(sizes) + self.whisper.most_labels * self.vocab_size / 2) / self.longest_seconds
         return 8.0 * (sum(sizes) + 2 * encoded.shape[1] * self.vocab_size)
 
     def encode(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:

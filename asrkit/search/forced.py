@@ -38,18 +38,23 @@ def attention_scores(
 
 
 def attended_words(
-    head: AttentionHead, encoded: Tensor, tokens: list[int], vocabulary: Vocabulary, frame_seconds: float
+    head: AttentionHead,
+    encoded: Tensor,
+    frames: int,
+    tokens: list[int],
+    vocabulary: Vocabulary,
+    frame_seconds: float,
 ) -> list[Word]:
-    """Words placed where the decoder looked in `encoded` [T, D], each as sure as its least sure token."""
+    """Words where the decoder looked in the first `frames` of [T, D], each as sure as its weakest token."""
     if not tokens:
         return []
     weights: list[Tensor] = []
-    lengths = torch.tensor([len(encoded)], device=encoded.device)
+    lengths = torch.tensor([frames], device=encoded.device)
     scores = attention_scores(head, encoded[None], lengths, [[Hypothesis("", tokens, 0, {})]], weights)
     sure = scores.flatten().exp().tolist()
     # Low blocks have yet to find their place.
-    looks = torch.cat(weights[len(weights) // 2 :], 1)[0, :, :-1].mean(0).cpu().numpy()
-    split = -(-len(tokens) // len(encoded))  # Every token needs a frame, or a part of one, to itself.
+    looks = torch.cat(weights[len(weights) // 2 :], 1)[0, :, :-1, :frames].mean(0).cpu().numpy()
+    split = -(-len(tokens) // frames)  # Every token needs a frame, or a part of one, to itself.
     places = _rising_path(np.log(looks + 1e-6).repeat(split, 1))
     tick = frame_seconds / split
     return [

@@ -32,6 +32,7 @@ class SearchOptions:
     hotwords: Sequence[str] = ()
     hotword_weight: float | None = None
     language: str | None = None
+    task: str | None = None
     end_margin: float = 1.0
     min_labels: int = 0
     max_labels: int = 100_000
@@ -71,6 +72,12 @@ class SearchOptions:
     def check_fit(self, heads: Sequence[str]) -> None:
         """Refuse a search that these heads cannot run, or that would ignore an LM or hotwords."""
         fitting = fitting_searches(heads)
+        if "whisper" in heads and self.name not in fitting:
+            raise UserError(
+                f"search={self.name} needs a CTC head, which Whisper lacks. Use greedy or attention."
+            )
+        if self.task is not None and "whisper" not in heads:
+            raise UserError("search.task is for Whisper alone")
         if self.name not in fitting:
             missing = " and ".join(head for head in SEARCHES[self.name] if head not in heads)
             raise UserError(
@@ -91,4 +98,6 @@ class SearchOptions:
 
 
 def fitting_searches(heads: Sequence[str]) -> list[str]:
+    if "whisper" in heads:
+        return ["greedy", "attention"]  # Both run the label-by-label search.
     return [name for name, needed in SEARCHES.items() if all(head in heads for head in needed)]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -26,11 +27,14 @@ from asrkit.search.scorers.base import Scorer
 from asrkit.search.scorers.ctc_prefix import CtcPrefixScorer
 from asrkit.search.scorers.lexical import lexical_scorers
 from asrkit.search.scorers.neural import AttentionScorer, NeuralLmScorer
+from asrkit.search.scorers.whisper import WhisperScorer
 from asrkit.search.timing import align_words
 from asrkit.text.vocabulary import Vocabulary
 
 # Hypotheses searched at once, which bounds memory whatever the batch and the beam.
 MOST_ROWS = {"cpu": 320, "cuda": 1280}
+# Whisper's keys and values of one window take 5 to 120 million numbers, which sets a lower bound.
+MOST_WHISPER_VALUES = {"cpu": 2e8, "cuda": 2e9}
 # Tokens kept for each frame, to align words with.
 LISTED = 16
 
@@ -40,6 +44,14 @@ def _neural_lm(
     folder: Path, stamps: tuple[int, ...], tokens: tuple[str, ...], device: torch.device
 ) -> NeuralLm:
     return load_neural_lm(folder, tokens).to(device)
+
+
+def _for_whisper(options: SearchOptions, head: Any) -> SearchOptions:
+    """Its greedy search is a beam of one that ends only where the end is the likeliest token."""
+    most = min(options.max_labels, head.most_labels)
+    least = min(max(options.min_labels, int(0 in head.special["never_first"])), most)
+    greedy: Any = {"beam": 1, "nbest": 1, "end_margin": 0.0} if options.name == "greedy" else {}
+    return replace(options, name="attention", min_labels=least, max_labels=most, **greedy)
 
 
 class Searcher:
@@ -55,6 +67,11 @@ class Searcher:
     ) -> None:
         options.check_fit(list(heads))
         self.heads: Any = heads
+        self.whisper: Any = None
+        if "whisper" in heads:
+            self.whisper = self.heads["whisper"].asked(options.language, options.task)
+            self.heads, allowed = {"attention": self.whisper}, self.whisper.writable(vocabulary.spellings)
+            options = _for_whisper(options, self.whisper)
         self.vocabulary, self.frame_seconds, self.options = vocabulary, frame_seconds, options
         weight = next(next(iter(heads.values())).parameters())
         self.device, self.dtype = weight.device, weight.dtype
@@ -90,11 +107,16 @@ class Searcher:
         """[B, T, D], [B] -> each utterance's hypotheses, best first; always at least one."""
         frames = lengths.tolist()
         size = max(1, MOST_ROWS.get(self.device.type, 320) // self.options.beam)
+        if self.whisper:
+            values = 2 * len(self.whisper.blocks) * encoded[0].numel()
+            size = max(1, min(size, int(MOST_WHISPER_VALUES.get(self.device.type, 2e8) // values)))
         order = sorted(range(len(frames)), key=frames.__getitem__)
         results: dict[int, list[Hypothesis]] = {}
         for first in range(0, len(order), size):
             group = order[first : first + size]
-            lists = self._search(encoded[group, : max(1, frames[group[-1]])], [frames[i] for i in group])
+            # Whisper listens to its whole window, padding included.
+            width = None if self.whisper else max(1, frames[group[-1]])
+            lists = self._search(encoded[group, :width], [frames[i] for i in group])
             results.update(zip(group, lists, strict=True))
         return [results[i] for i in range(len(frames))]
 
@@ -102,7 +124,9 @@ class Searcher:
         name, lengths = self.options.name, torch.tensor(frames, device=self.device)
         if not encoded.shape[1]:
             encoded = encoded.new_zeros(len(frames), 1, encoded.shape[2])
-        encoded = encoded.to(self.dtype).where(valid_frames(lengths, encoded.shape[1])[..., None], 0)
+        encoded = encoded.to(self.dtype)
+        if not self.whisper:
+            encoded = encoded.where(valid_frames(lengths, encoded.shape[1])[..., None], 0)
         if not encoded.isfinite().all():
             raise UserError(
                 "the encoder's output is not finite: the model's weights or the audio are damaged"
@@ -128,7 +152,7 @@ class Searcher:
             for nbest, heard, count in zip(lists, encoded, frames, strict=True):
                 for found in nbest:
                     found.words = attended_words(
-                        self.heads["attention"], heard[:count], found.tokens, *spelling
+                        self.heads["attention"], heard, count, found.tokens, *spelling
                     )
             return
         # Words are aligned when first read, from the few tokens of each frame that leave the device.
@@ -165,7 +189,7 @@ class Searcher:
     ) -> list[list[Hypothesis]]:
         options, others = self.options, dict(self.lexical)
         # The n-gram and hotwords keep their state on the host, where a graph cannot follow.
-        replayed = encoded.is_cuda and use_triton() and not others
+        replayed = encoded.is_cuda and use_triton() and not others and not self.whisper
         if replayed:
             padding = (0, 0, 0, -encoded.shape[1] % FRAME_BUCKET)
             encoded, log_probs = (
@@ -180,8 +204,9 @@ class Searcher:
         # CTC needs a frame for each label. Alone, the decoder may write more, for fast speech in letters.
         rate = 1.0 if ctc_weight else 1.5
         longest = min(int(rate * encoded.shape[1]), options.max_labels)
+        scorer = WhisperScorer if self.whisper else AttentionScorer
         search = LabelBeam(
-            AttentionScorer(self.heads["attention"], encoded, lengths, 1 - ctc_weight),
+            scorer(self.heads["attention"], encoded, lengths, 1 - ctc_weight),
             others,
             self.labels,
             (rate * lengths).long().clamp(max=longest),

@@ -16,9 +16,11 @@ from asrkit.text.scripts import join_han
 from asrkit.text.vocabulary import WORD_START, Vocabulary
 
 KINDS = ("char", "bpe", "unigram", "word")
+BYTE_PAIRS = "byte_pairs"  # Whisper's kind, which is never built here.
 BLANK = "<blank>"
 DEFAULT_SUBWORDS = 500
-_TOKENS_FILE, _SUBWORDS_FILE = "tokenizer.json", "sentencepiece.model"
+_TOKENS_FILE = "tokenizer.json"
+_MODEL_FILES = {"bpe": "sentencepiece.model", "unigram": "sentencepiece.model", BYTE_PAIRS: "byte_pairs.json"}
 
 
 class Tokenizer:
@@ -74,7 +76,7 @@ class Tokenizer:
 
     def save(self, folder: str | Path) -> None:
         if self._subword_model:
-            with replacing(Path(folder, _SUBWORDS_FILE)) as path:
+            with replacing(Path(folder, _MODEL_FILES[self.kind])) as path:
                 path.write_bytes(self._subword_model)
         with replacing(Path(folder, _TOKENS_FILE)) as path:
             stored = {"kind": self.kind, "tokens": self.vocabulary.tokens}
@@ -119,13 +121,17 @@ def load_tokenizer(folder: str | Path) -> Tokenizer:
     try:
         stored = json.loads(content)
         kind, tokens, model = stored["kind"], stored["tokens"], None
-        if kind not in KINDS:
+        if kind not in (*KINDS, BYTE_PAIRS):
             raise unknown("tokenizer", kind, KINDS)
-        if kind in ("bpe", "unigram"):
-            with open_input(Path(folder, _SUBWORDS_FILE)) as file:
+        if kind in _MODEL_FILES:
+            with open_input(Path(folder, _MODEL_FILES[kind])) as file:
                 model = file.read()
             if not model:
-                raise ValueError(f"{_SUBWORDS_FILE} is empty")
+                raise ValueError(f"{_MODEL_FILES[kind]} is empty")
+            if kind == BYTE_PAIRS:
+                from asrkit.text.bytepairs import BytePairs
+
+                return BytePairs(tokens, model)
         return Tokenizer(kind, tokens, model)
     except (ValueError, KeyError, TypeError, RuntimeError) as error:
         raise UserError(f"{folder}: the tokenizer is damaged: {error}") from None

@@ -37,10 +37,20 @@ def make_normalizer(corpus: Corpus, chooser: Chooser) -> Normalizer:
 
 
 def make_tokenizer(survey: Survey, chooser: Chooser, source: Recognizer | None) -> Tokenizer:
-    """A source's tokenizer grows to cover the new text, unless the settings ask for another."""
+    """A source's tokenizer grows to cover the new text, unless the settings ask for another.
+
+    Whisper's already covers any text, and wav2vec2's gives way to the corpus's own alphabet.
+    """
     options = chooser.settings["tokenizer"]
+    if source and source.model.whisper:
+        return source.tokenizer
     everything = texts_of(survey.corpus, survey.normalizer)
-    if source and options["kind"] == source.tokenizer.kind and options["size"] == "auto":
+    if (
+        source
+        and not source.model.pretrained
+        and options["kind"] == source.tokenizer.kind
+        and options["size"] == "auto"
+    ):
         return source.tokenizer.extended(everything)
     chooser.tokenizer(len(survey.alphabet))
     size = None if options["size"] == "auto" else options["size"]

@@ -60,7 +60,7 @@ _RULES = {
     "phones bidirectional causal_convolution": FLAG,
     "max_seconds clip": POSITIVE,
     "batch_seconds lr max_epochs": POSITIVE | AUTO,
-    "workers": WHOLE | AUTO,
+    "workers reach": WHOLE | AUTO,
     "cache_gb gain_db weight_decay minutes": SIZE,
     "case": _one_of(*CASES, "auto"),
     "punctuation": _one_of(*PUNCTUATION, "auto"),
@@ -76,8 +76,14 @@ _RULES = {
     "ctc_weight": SHARE | AUTO,
     "dropout intermediate": DROP | AUTO,
     "consistency": SIZE | AUTO,
-    "self_condition": FLAG | AUTO,
+    "self_condition center": FLAG | AUTO,
     "layer_drop smoothing": DROP,
+    "model.finetune": _one_of("lora", "full", "frozen"),
+    "model.lora_rank": _number("a whole number from 1 to 1024", 1, 1024, (int,)),
+    "model.unfreeze": SHARE,
+    "model.gradient_checkpointing": FLAG,
+    "model.language": Rule("a language such as de or German ('no' needs its quotes)", TEXT.holds),
+    "model.task": _one_of("transcribe", "translate"),
     "optim.name": _one_of("muon", "adamw"),
     "search.name": _one_of("all", *SEARCHES),
 }
@@ -89,6 +95,9 @@ PATH_KEYS = {
 }
 # Sections that end in a constructor, which judges the keys that it is given.
 OPEN_SECTIONS = ("model.encoder.", "model.decoder.", "model.frontend.", "trainer.", "search.")
+_FINE_TUNING = ("encoder.type", "finetune", "lora_rank", "unfreeze", "gradient_checkpointing", "dropout")
+# A pretrained model has its shape already, and only these settings under `model`.
+PRETRAINED_KEYS = {"wav2vec2": _FINE_TUNING, "whisper": (*_FINE_TUNING, "language", "task")}
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -102,6 +111,15 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 def check(settings: Settings, known: Mapping[str, Any]) -> None:
     """`known` is the built-in settings, which say what keys there are."""
     keys, given = dict(flatten(known)), dict(flatten(settings))
+    if own := PRETRAINED_KEYS.get(str(given.get("model.encoder.type"))):
+        keys = {key: None for key in keys if not key.startswith("model.")}
+        keys |= dict.fromkeys(f"model.{name}" for name in own)
+        for key, value in given.items():
+            # Their frames are 20 ms apart, which is what a recipe asks for with a stride of 2.
+            if key.startswith("model.") and key not in keys and (key, value) != ("model.encoder.stride", 2):
+                raise UserError(
+                    f"{key} does not apply to a pretrained model. These do: {', '.join(own[1:])}."
+                )
     for key, value in given.items():
         if any(other.startswith(f"{key}.") for other in keys):
             raise UserError(f"{key} is a group of settings; it cannot be set to {value!r}")

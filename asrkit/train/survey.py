@@ -77,10 +77,20 @@ class Survey:
             if needed > frames[row]
         }
 
-    def badly_timed(self, max_seconds: float) -> dict[int, str]:
+    def too_wordy(self, tokenizer: Tokenizer, most: int) -> dict[int, str]:
+        """The utterances with more than `most` byte-pair tokens. A character has at most four."""
+        doubtful = np.flatnonzero(4 * self.label_bounds > most)
+        counts = (len(tokenizer.encode(t)) for t in texts_of(self.corpus.select(doubtful), self.normalizer))
+        return {
+            int(row): f"its transcript has {count} tokens, and Whisper has room for {most}"
+            for row, count in zip(doubtful, counts, strict=True)
+            if count > most
+        }
+
+    def badly_timed(self, max_seconds: float, limit: str) -> dict[int, str]:
         durations = self.corpus.durations
         causes = {
-            int(row): f"{durations[row]:.1f} s is over data.max_seconds={max_seconds}"
+            int(row): f"{durations[row]:.1f} s is over {limit}"
             for row in np.flatnonzero(durations > max_seconds)
         }
         for row in map(int, np.flatnonzero(durations <= 0)):

@@ -39,16 +39,15 @@ def transfer(source: Recognizer, target: Recognizer) -> None:
     """Copy every weight that fits, matching the heads' rows by token, and say what was and was not taken."""
     old, new = source.model.state_dict(), target.model.state_dict()
     columns = {token: column for column, token in enumerate(source.tokenizer.vocabulary.tokens)}
+    # Capitals sound like small letters.
+    columns = {token.swapcase(): column for token, column in columns.items()} | columns
     pairs = [
         (row, columns[token])
         for row, token in enumerate(target.tokenizer.vocabulary.tokens)
         if token in columns
     ]
     rows, old_rows = map(list, zip(*pairs, strict=True))
-    by_token = {
-        f"heads.{name}.{part}" for name, head in target.model.heads.items() for part in head.token_rows
-    }  # type: ignore[union-attr]
-    taken = []
+    by_token, taken = target.model.token_rows(), []
     for name, value in new.items():
         if name not in old or ".lm." in name:
             continue

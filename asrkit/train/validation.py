@@ -19,10 +19,16 @@ _PATIENCE = 0.3  # Every CTC model emits only blanks at first; past this share o
 
 
 class Validation:
-    """Each rank decodes its own utterances, none twice, so the counts do not depend on the number of ranks."""
+    """Each rank decodes its own utterances, none twice, so counts do not depend on the number of ranks."""
 
     def __init__(
-        self, recognizer: Recognizer, sets: Mapping[str, Corpus], audio: AudioCache, rank: int, ranks: int, bfloat16: bool = False
+        self,
+        recognizer: Recognizer,
+        sets: Mapping[str, Corpus],
+        audio: AudioCache,
+        rank: int,
+        ranks: int,
+        bfloat16: bool = False,
     ) -> None:
         self.recognizer, self.bfloat16 = recognizer, bfloat16
         self.options = recognizer.options().updated({"beam": 1})

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -29,12 +30,25 @@ class Convolutions(nn.Module):
 
     def _alone(self, samples: Tensor) -> Tensor:
         """[samples] -> [T, C]."""
-        weight = next(self.parameters())
+        dtype = next(self.parameters()).dtype
         if len(samples) < self.width:
-            return weight.new_zeros(1, self.output_dim)
+            return samples.new_zeros(1, self.output_dim, dtype=dtype)
         if self.normalize:
             samples = (samples - samples.mean()) / (samples.var(correction=0) + 1e-7).sqrt()
-        return self.feature_extractor(samples[None].to(weight.dtype))[0].T
+        # The layers' own forward keeps channels first, which takes a CPU twice as long. x is [1, C, 1, T].
+        x = samples.to(dtype)
+        for layer in self.feature_extractor.conv_layers:
+            conv, norm = layer.conv, getattr(layer, "layer_norm", None)
+            if x.ndim == 1:
+                frames = x.unfold(0, conv.kernel_size[0], conv.stride[0])
+                x = F.linear(frames, conv.weight[:, 0], conv.bias)[None, None].permute(0, 3, 1, 2)
+            else:
+                weight = conv.weight[:, :, None].contiguous(memory_format=torch.channels_last)
+                x = F.conv2d(x, weight, conv.bias, (1, conv.stride[0]))
+            if norm is not None:
+                x = norm(x) if isinstance(norm, nn.GroupNorm) else norm(x.movedim(1, 3)).movedim(3, 1)
+            x = layer.activation(x)
+        return x[0, :, 0].T
 
     def forward(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """[B, samples], [B] -> [B, T, C], [B]."""

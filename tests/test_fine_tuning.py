@@ -1,0 +1,272 @@
+"""Fine-tuning tiny wav2vec2 and Whisper models through `asrkit train`."""
+
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from test_pretrained import WAVEFORMS, search
+from tiny import beeps as make_beeps
+from tiny import read_rows, write_corpus, write_rows
+from tiny_pretrained import CONTROLS, save_ctc, save_whisper, their_ctc, their_whisper
+
+import asrkit
+from asrkit.infer.loading import read_model
+from asrkit.models.model import Model
+from asrkit.train import speech
+from asrkit.train.checkpoints import Checkpoints
+
+pytest.importorskip("peft")
+
+QUICK = [
+    *("data.batch_seconds=8", "trainer.max_steps=4", "trainer.accelerator=cpu", "trainer.precision=32-true"),
+    *("search=greedy", "search.lm=null", "checkpoint.average=1"),
+]
+GREEK = str.maketrans("doremifa", "δορεμιφα")
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    return {
+        "wav2vec2_ctc": save_ctc(tmp_path_factory.mktemp("ctc")),
+        "whisper": save_whisper(tmp_path_factory.mktemp("whisper")),
+    }
+
+
+@pytest.fixture(autouse=True)
+def beeps_are_speech(monkeypatch):
+    """The speech detector that guards Whisper would let no beep through."""
+    from asrkit.infer import recognizer
+
+    cutter = recognizer.Cutter
+    monkeypatch.setattr(recognizer, "Cutter", lambda *sizes, speech_only: cutter(*sizes, speech_only=False))
+
+
+@pytest.fixture
+def train(cli, sources, beeps, tmp_path):
+    def run(model, *more, name="run", code=0):
+        data = [f"data.train={beeps[0]}", f"data.dev={beeps[1]}", f"run_dir={tmp_path / name}"]
+        data += ["model.language=en"] * (model == "whisper")
+        status, _, err = cli("train", f"model={model}", f"init={sources.get(model)}", *QUICK, *data, *more)
+        assert status == code, err
+        return err
+
+    return run
+
+
+@pytest.fixture
+def prepared(train, monkeypatch):
+    """A run as it stands before its first step."""
+
+    def run(*arguments):
+        def stop(training):
+            made.append(training)
+            raise SystemExit(0)
+
+        made = []
+        monkeypatch.setattr(speech.Training, "run", stop)
+        train(*arguments)
+        return made[0]
+
+    return run
+
+
+def weights(folder):
+    return read_model(folder, headless=True).model.state_dict()
+
+
+def changed(before, after):
+    return {name for name, value in after.items() if name in before and not value.equal(before[name])}
+
+
+def relabelled(manifest, folder, change):
+    rows = [{**row, "audio": str(manifest.parent / row["audio"])} for row in read_rows(manifest)]
+    return write_rows(folder / f"{manifest.parent.name}.jsonl", [row | change(row) for row in rows])
+
+
+def test_wav2vec2_learns_a_new_alphabet_and_exports_it(cli, train, beeps, sources, tmp_path):
+    greek = [relabelled(each, tmp_path, lambda row: {"text": row["text"].translate(GREEK)}) for each in beeps]
+    source = shutil.copytree(sources["wav2vec2_ctc"], tmp_path / "source")
+    more = [
+        "trainer.max_steps=100",
+        "optim.lr=0.003",
+        "augment.speeds=[1]",
+        "augment.time_masks=0",
+        "augment.band_masks=0",
+    ]
+    data = [f"data.train={greek[0]}", f"data.dev={greek[1]}", "tokenizer.kind=word", "data.batch_seconds=4"]
+    train("wav2vec2_ctc", f"init={source}", *more, *data)
+    shutil.rmtree(source)
+    recognizer, said = asrkit.load(tmp_path / "run", "cpu", dtype="float32"), ["φα", "μι δο ρε"]
+    assert [nbest[0].text for nbest in search(recognizer, WAVEFORMS[1:])] == said
+    assert cli("export", tmp_path / "run", "-o", tmp_path / "hf", "--format", "hf")[0] == 0
+    assert their_ctc(tmp_path / "hf", WAVEFORMS[1:])[1] == said
+
+
+def test_a_fine_tuned_whisper_exports_with_its_language(cli, train, tmp_path):
+    more = ["trainer.max_steps=12", "optim.lr=0.02", "model.language=German"]
+    train("whisper", *more)
+    recognizer = asrkit.load(tmp_path / "run", "cpu", dtype="float32")
+    texts = [nbest[0].text for nbest in search(recognizer, WAVEFORMS)]
+    assert recognizer.model.whisper.language == "de"
+    assert cli("export", tmp_path / "run", "-o", tmp_path / "hf")[0] == 0
+    assert their_whisper(tmp_path / "hf", WAVEFORMS) == texts
+    assert not changed(weights(tmp_path / "run"), weights(tmp_path / "hf"))
+    assert read_model(tmp_path / "hf").model.whisper.language == "de"
+
+
+def test_letters_that_match_keep_their_rows_whatever_their_case(prepared, sources):
+    source, target = read_model(sources["wav2vec2_ctc"]), prepared("wav2vec2_ctc").recognizer
+    assert sorted(target.tokenizer.vocabulary.tokens) == sorted(["<blank>", *"▁doremifa"])
+    old, new = (
+        dict(zip(each.tokenizer.vocabulary.tokens, each.model.ctc.output.weight, strict=True))
+        for each in (source, target)
+    )
+    assert new["<blank>"].equal(old["<blank>"]) and all(new[c].equal(old[c.upper()]) for c in "▁dorema")
+
+
+@pytest.mark.parametrize(
+    ("model", "method", "learns", "stays"),
+    [
+        ("wav2vec2_ctc", "frozen", ["heads.ctc"], ["encoder.", "frontend."]),
+        ("wav2vec2_ctc", "lora", ["layers.0.attention.q_proj.weight"], ["norm", "pos_conv", "frontend."]),
+        ("wav2vec2_ctc", "full", ["layers.0.layer_norm", "pos_conv"], ["frontend."]),
+        (
+            "whisper",
+            "lora",
+            ["encoder.layers.0.fc1.weight", "decoder.layers.1.encoder_attn"],
+            ["norm", "embed"],
+        ),
+        ("whisper", "full", ["encoder.conv1", "embed_tokens"], ["encoder.embed_positions"]),
+    ],
+)
+def test_each_method_changes_only_its_weights(train, sources, tmp_path, model, method, learns, stays):
+    train(model, f"model.finetune={method}")
+    before, after = weights(sources[model]), weights(tmp_path / "run")
+    assert before.keys() == after.keys()
+    assert all(any(part in name for name in changed(before, after)) for part in learns)
+    assert not [name for name in changed(before, after) for part in stays if part in name]
+
+
+@pytest.mark.parametrize(("family", "kind"), [("WavLM", "Model"), ("Hubert", "ForCTC")])
+def test_merged_lora_computes_what_was_trained(prepared, tmp_path, family, kind):
+    training = prepared("wav2vec2_ctc", f"init={save_ctc(tmp_path / 'source', family, kind)}")
+    model, batch = training.recognizer.model.eval(), training.examples(training.plan.step(0), slice(None))
+    plain = model(batch)["ctc"][0].item()
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.1)
+    adapted = model(batch)["ctc"][0]
+    adapted.backward()
+    assert all(each.grad is not None for each in model.parameters() if each.requires_grad)
+    speech.adapters.merge(model)
+    assert model(batch)["ctc"][0].item() == pytest.approx(adapted.item(), rel=1e-5) != plain
+
+
+def test_layers_join_from_the_top_down(prepared):
+    training = prepared("wav2vec2_ctc", "model.finetune=full")
+    model, batch = training.recognizer.model, training.examples(training.plan.step(0), slice(None))
+    speech.adapters.unfreeze_gradually(model, 10)
+    layers = model.encoder.encoder.layers
+    parts = [model.ctc, layers[1], layers[0], model.encoder.feature_projection]
+    for step, learning in [(0, 1), (5, 2), (10, 4)]:
+        model({**batch, "step": step})["ctc"][0].backward()
+        assert [next(part.parameters()).grad is not None for part in parts] == [
+            n < learning for n in range(4)
+        ]
+
+
+@pytest.mark.parametrize("model", ["wav2vec2_ctc", "whisper"])
+def test_neither_a_stop_nor_gradient_checkpointing_changes_the_result(train, monkeypatch, tmp_path, model):
+    more = ["checkpoint.minutes=0", "model.dropout=0.2", "model.unfreeze=0.8", "trainer.max_steps=6"]
+    train(model, *more, name="whole")
+    train(model, *more, "model.gradient_checkpointing=true", name="lean")
+    save = Checkpoints.save
+
+    def save_and_stop(self, step, *rest):
+        save(self, step, *rest)
+        if step == 3:
+            raise SystemExit(9)
+
+    monkeypatch.setattr(Checkpoints, "save", save_and_stop)
+    train(model, *more, name="broken", code=9)
+    assert "resuming after step 3" in train(model, *more, name="broken")
+    for name in ("lean", "broken"):
+        assert not changed(weights(tmp_path / "whole"), weights(tmp_path / name))
+
+
+@pytest.mark.parametrize("model", ["wav2vec2_ctc", "whisper"])
+def test_pretrained_modules_are_in_training_mode_at_every_step(train, monkeypatch, model):
+    modes, forward = [], Model.forward
+
+    def watched(self, batch):
+        modes.append(all(module.training for module in self.modules()))
+        return forward(self, batch)
+
+    monkeypatch.setattr(Model, "forward", watched)
+    train(model, "trainer.max_steps=null", "trainer.max_epochs=2", "data.batch_seconds=60")
+    assert len(modes) >= 2 and all(modes)
+
+
+def test_whispers_labels_have_one_start_its_prompt_and_the_end(prepared, beeps, tmp_path):
+    def language(row):
+        return {"language": "de-AT" if row["text"].startswith("do") else "el"}
+
+    training = prepared(
+        "whisper",
+        f"data.train={relabelled(beeps[0], tmp_path, language)}",
+        "data.batch_seconds=60",
+        "model.language=auto",
+    )
+    head, tokenizer = training.recognizer.model.whisper, training.recognizer.tokenizer
+    batch, seen = training.examples(training.plan.step(0), slice(None)), set()
+    for inputs, labels in zip(*head.teacher_forcing(batch["targets"], batch["target_lengths"]), strict=True):
+        labels = labels[labels >= 0].tolist()
+        assert inputs[1 : len(labels)].tolist() == labels[:-1]
+        tokens = [tokenizer.vocabulary.tokens[column] for column in (inputs[0], *labels)]
+        code = "de" if tokens[4] == "Ġdo" else "el"
+        assert tokens[:4] == ["<|startoftranscript|>", f"<|{code}|>", "<|transcribe|>", "<|notimestamps|>"]
+        assert tokens[-1] == "<|endoftext|>" and not {*tokens[4:-1]} & {*CONTROLS, tokens[-1]}
+        memories = head.remember(torch.zeros(1, 100, 32), torch.tensor([100]))
+        assert head.asked(code, None).prompts(memories)[0].equal(inputs[:4])
+        seen.add(code)
+    assert seen == {"de", "el"} and head.language is None
+
+
+def test_what_whisper_cannot_hold_is_named_before_training(prepared, tmp_path):
+    rows, audio = read_rows(write_corpus(tmp_path, 30)), make_beeps(["do"] * 7, np.random.default_rng(0))
+    for row, samples in zip(rows, (len(audio), 31900), strict=False):
+        soundfile.write(tmp_path / row["audio"], audio[:samples], 16000)
+        row["duration"] = samples / 16000
+    rows[2]["text"], rows[3]["text"] = " ".join(["do"] * 21), " ".join(["do"] * 20)
+    training = prepared(
+        "whisper", f"data.train={write_rows(tmp_path / 'list.jsonl', rows)}", "augment.speeds=[0.9]"
+    )
+    assert [line.split(": ", 1)[1] for line in training.left_out] == [
+        "u0-0: 2.2 s is over the 2 s that Whisper hears at once",
+        "u0-2: its transcript has 21 tokens, and Whisper has room for 20",
+    ]
+    # The two that only just fit are learned whole, though slowing one down would overfill the window.
+    batches = [
+        training.examples(training.plan.step(n), slice(None)) for n in range(training.plan.steps_per_epoch)
+    ]
+    assert max(batch["lengths"].max() for batch in batches) == 31900
+    assert all(
+        training.recognizer.model(each)["whisper"][0].isfinite() and not each["skipped"] for each in batches
+    )
+
+
+def test_settings_that_do_not_fit_a_pretrained_model_are_refused(train, sources, beeps, tmp_path):
+    unknown = relabelled(beeps[0], tmp_path, lambda _: {"language": "rw"})
+    assert "language 'rw'" in train("whisper", f"data.train={unknown}", "model.language=auto", code=2)
+    assert "Whisper hears de, el in it" in train("whisper", "model.language=auto", code=2)
+    for model, setting, message in [
+        ("conformer", f"init={sources['whisper']}", "add model=whisper"),
+        ("whisper", f"init={sources['wav2vec2_ctc']}", "add model=wav2vec2_ctc"),
+        ("whisper", "init=null", "needs a pretrained whisper model"),
+        ("wav2vec2_ctc", "+model.encoder.dim=64", "does not apply to a pretrained model"),
+        ("wav2vec2_ctc", "model.finetune=some", "must be lora, full, frozen"),
+    ]:
+        assert message in train(model, setting, code=2)
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,86 @@
+"""Tiny Hugging Face models with random weights, saved as their authors would save them."""
+
+import json
+
+import torch
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
+
+# The blank is last, as in most fine-tuned checkpoints.
+LETTERS = ["A", "D", "E", "|", "O", "R", "M", "[UNK]", "[PAD]"]
+CONTROLS = ["startoftranscript", "en", "de", "el", "translate", "transcribe", "startoflm", "startofprev"]
+CONTROLS = [f"<|{name}|>" for name in (*CONTROLS, "nospeech", "notimestamps")]
+WINDOW_SECONDS, POSITIONS = 2, 24
+
+
+def save_ctc(folder, family="Wav2Vec2", kind="ForCTC", **changes):
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(
+        **{"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64},
+        **{"conv_dim": (32, 32, 32), "conv_kernel": (40, 4, 4), "conv_stride": (20, 4, 4)},
+        **{"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2, "initializer_range": 0.05},
+        **{"vocab_size": len(LETTERS), "pad_token_id": len(LETTERS) - 1, **changes},
+    )
+    getattr(transformers, family + kind)(config).save_pretrained(folder)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    if kind == "ForCTC":
+        (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(LETTERS)}))
+        specials = {"unk_token": "[UNK]", "pad_token": "[PAD]", "bos_token": None, "eos_token": None}
+        transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json", **specials).save_pretrained(folder)
+    return folder
+
+
+def save_whisper(folder, multilingual=True):
+    torch.manual_seed(0)
+    merges = [(first, second) for word in ("do", "re", "mi", "fa") for first, second in (word, ("Ġ", word))]
+    pieces = [*sorted(ByteLevel.alphabet()), *map("".join, merges), "<|endoftext|>"]
+    tokenizer = transformers.WhisperTokenizer(
+        vocab={piece: i for i, piece in enumerate(pieces)}, merges=merges
+    )
+    tokenizer.add_special_tokens({"extra_special_tokens": CONTROLS})
+    column, end = tokenizer.convert_tokens_to_ids, len(pieces) - 1
+    ids = {"decoder_start_token_id": end + 1, "bos_token_id": end, "eos_token_id": end, "pad_token_id": end}
+    config = transformers.WhisperConfig(
+        **{f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads")},
+        **{"d_model": 32, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "init_std": 0.3},
+        **{"max_source_positions": 50 * WINDOW_SECONDS, "max_target_positions": POSITIONS},
+        **{"vocab_size": len(tokenizer), "begin_suppress_tokens": None, **ids},
+    )
+    network = transformers.WhisperForConditionalGeneration(config)
+    told = {
+        "lang_to_id": {token: column(token) for token in CONTROLS[1:4]},
+        "task_to_id": {task: column(f"<|{task}|>") for task in ("transcribe", "translate")},
+        "forced_decoder_ids": [[1, None], [2, column("<|transcribe|>")]],
+    }
+    network.generation_config = transformers.GenerationConfig(
+        is_multilingual=multilingual,
+        no_timestamps_token_id=column("<|notimestamps|>"),
+        suppress_tokens=[*range(1, 60, 2), *range(94, 256), *map(column, CONTROLS)],
+        begin_suppress_tokens=[*range(60, 80), end],
+        max_length=POSITIONS,
+        **ids,
+        **(told if multilingual else {}),
+    )
+    for part in (network, tokenizer, transformers.WhisperFeatureExtractor(chunk_length=WINDOW_SECONDS)):
+        part.save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def their_ctc(folder, waveforms):
+    """transformers' logits and greedy text, one utterance at a time."""
+    network = transformers.AutoModelForCTC.from_pretrained(folder)
+    features = transformers.AutoFeatureExtractor.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    logits = [
+        network(**features(each, sampling_rate=16000, return_tensors="pt")).logits[0] for each in waveforms
+    ]
+    texts = [tokenizer.decode(each.argmax(1)).replace(tokenizer.unk_token, "") for each in logits]
+    return logits, [" ".join(text.split()) for text in texts]
+
+
+def their_whisper(folder, waveforms, **prompt):
+    network = transformers.WhisperForConditionalGeneration.from_pretrained(folder)
+    processor = transformers.WhisperProcessor.from_pretrained(folder)
+    found = network.generate(**processor(waveforms, sampling_rate=16000, return_tensors="pt"), **prompt)
+    return [" ".join(text.split()) for text in processor.batch_decode(found, skip_special_tokens=True)]
