@@ -149,7 +149,9 @@ def main():
     parser.add_argument("--dev", type=Path, help="emissions on which to tune each decoder's weights")
     parser.add_argument("--alpha", type=float, default=0.5)
     parser.add_argument("--beta", type=float, default=1.0)
-    parser.add_argument("--limit", type=int, help="utterances of each file, at even steps")
+    parser.add_argument(
+        "--limit", type=int, help="utterances of each file (all; 150 with --subwords, 50 with --blur)"
+    )
     parser.add_argument("--blur", type=float, help="simulate a weak model with this much noise, such as 1.3")
     parser.add_argument("--subwords", type=int, help="simulate a vocabulary of this size")
     parser.add_argument("--text", type=Path, help="sentences from which to learn the subwords")
@@ -157,7 +159,7 @@ def main():
     logging.getLogger("pyctcdecode").setLevel(logging.ERROR)
 
     def load(path):
-        data = Emissions.load(path, args.limit)
+        data = Emissions.load(path, args.limit or (50 if args.blur else 150 if args.subwords else None))
         data = blurred(data, args.blur) if args.blur else data
         return subwords(data, args.subwords, args.text) if args.subwords else data
 
