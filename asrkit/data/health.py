@@ -159,7 +159,7 @@ def _text_doubts(utterance: Utterance, text: str) -> Iterator[str]:
     elif seconds > 10 and len(text) < MIN_CHARACTERS_A_SECOND * seconds:
         yield f"{len(text)} characters are very few for {seconds:.2f} s"
     if seconds > LONG_SECONDS:
-        yield f"{seconds:.0f} s is long for training; cut it into segments"
+        yield f"{seconds:.0f} s is long for training; `prepare --model` cuts it"
     if any(mark in utterance.text for mark in ("\ufffd", "â€", "Ã©", "Ã¼", "Ã¤", "Ã¶", "Ã±", "Ã³", "Ã¡")):
         yield "the transcript looks garbled by a wrong encoding"
 

@@ -9,7 +9,7 @@ import numpy as np
 from asrkit.infer.activity import FAINT, SPEECH, STEP, is_silent, levels, speech_probabilities
 
 _WINDOW_SECONDS = 240  # Examined at once.
-_MARGIN = 10  # Steps of a pause that stay on each side of the speech.
+_MARGIN = (4, 10)  # Steps of a pause that stay on each side of the speech. Short clips have less.
 _LONG_PAUSE = 60  # Steps. Such a pause always ends a piece.
 _OVERLAP = 60  # Steps that are heard past a cut through speech, on each side.
 
@@ -37,7 +37,7 @@ class Piece:
 
 @dataclass
 class Cutter:
-    """`speech_only` drops loud sounds in which the detector finds no speech; otherwise the model decides."""
+    """`speech_only` drops sounds that lie apart from any speech; otherwise the model decides on them."""
 
     rate: int
     longest_seconds: float
@@ -52,12 +52,14 @@ class Cutter:
             piece = Piece(position, 0, 0.0, len(held) / self.rate, last=True)
             yield piece, held[:0] if is_silent(held, self.rate) else held
             return
-        number, passed, opens, loudest, final = 0, 0, -inf, -inf, False
+        number, passed, opens, voice, final = 0, 0, -inf, -inf, False
         while not final:
             window, final = held[:size], len(held) <= size
             level = levels(window, self.rate)
-            loudest = max(loudest, float(np.quantile(level, 0.98)))
-            active, cost = self._activity(window, level, loudest)
+            speech = np.resize(speech_probabilities(window, self.rate), len(level))
+            if (speech > SPEECH).any():
+                voice = max(voice, float(np.quantile(level[speech > SPEECH], 0.95)))
+            active, cost = self._activity(speech, level, voice - 15 if voice > -inf else FAINT)
             places = (np.arange(len(active) + 1) * STEP * self.rate).round().astype(int).clip(max=len(window))
             times = ((passed + places) / self.rate).tolist()
             spans, done = self._spans(active, cost, final)
@@ -70,17 +72,19 @@ class Cutter:
             held = _filled([held[places[done] :]], blocks, size)
         yield Piece(position, number, passed / self.rate, passed / self.rate, last=True), held[:0]
 
-    def _activity(
-        self, window: np.ndarray, level: np.ndarray, loudest: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """For each step, whether it must be heard, and how bad a place it is for a cut."""
-        speech = np.resize(speech_probabilities(window, self.rate), len(level))
+    def _activity(self, speech: np.ndarray, level: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray]:
+        """For each step, whether it must be heard, and how bad a place it is for a cut.
+
+        The detector can miss speech, so a sound above the background and above `least` counts too.
+        """
         # The background is the lowest level in the seconds around, leaving out drop-outs of a single step.
         around = np.pad(np.maximum(level, np.r_[level[1:], level[-1]]), _LONG_PAUSE, "edge")
         sides = np.lib.stride_tricks.sliding_window_view(around, _LONG_PAUSE + 1).min(1)
         floor = np.maximum(sides[: len(level)], sides[_LONG_PAUSE:])
-        loud = level > np.maximum(floor + 12, max(loudest - 15, FAINT))
-        active = (speech > SPEECH) | (loud & (not self.speech_only))
+        loud = level > np.maximum(floor + 12, least)
+        if self.speech_only:
+            loud &= _average(speech > SPEECH, _LONG_PAUSE) > 0
+        active = (speech > SPEECH) | loud
         busy = np.maximum(speech, active) + (level - floor).clip(0, 40) / 40
         # A short average finds a gap between words, and longer ones the middle of the longest pause.
         return active, sum((_average(busy, width) for width in (2, 8, 24)), np.zeros(len(level)))
@@ -89,15 +93,17 @@ class Cutter:
         self, active: np.ndarray, cost: np.ndarray, final: bool
     ) -> tuple[list[tuple[int, int, int | None]], int]:
         """Each piece's first and last step and, if it ends in speech, its cut; and where to go on from."""
-        longest = max(int(self.longest_seconds / STEP - 0.01), 8)
-        margin, overlap = min(_MARGIN, longest // 8), min(_OVERLAP, longest // 5)
+        longest = max(int(self.longest_seconds / STEP - 0.01), 4 * _MARGIN[0])
+        margin, overlap = int(np.clip(longest // 24, *_MARGIN)), min(_OVERLAP, longest // 5)
+        # A model of long pieces gets short pauses whole, in case there is a soft word in one.
+        spare = margin + _LONG_PAUSE // 2 * (margin == _MARGIN[1])
         heard = np.flatnonzero(active)
         ends = heard[np.diff(heard, append=len(active) + _LONG_PAUSE) > _LONG_PAUSE] + 1
         stop = len(active) if final else len(active) - longest - _LONG_PAUSE
         spans: list[tuple[int, int, int | None]] = []
         at = 0
         while (ahead := np.searchsorted(heard, at)) < len(heard):
-            at = max(at, heard[ahead] - margin)
+            at = heard[ahead] - margin if heard[ahead] - at > spare else at
             if at >= stop:
                 return spans, at
             end = min(ends[np.searchsorted(ends, at, "right")] + margin, len(active))
@@ -109,7 +115,10 @@ class Cutter:
             paused = ~active[steps] & ~active[steps - 1]
             if paused.any():
                 cut = steps[paused][cost[steps[paused]].argmin()]
-                spans.append((at, min(cut, heard[np.searchsorted(heard, cut) - 1] + 1 + margin), None))
+                before, after = np.append(heard, len(active))[np.searchsorted(heard, cut) - 1 :][:2]
+                # The detector is late at both ends of speech, so the next piece gets its margin first.
+                cut = min(cut, max(after - margin, before + 2))
+                spans.append((at, min(cut, before + 1 + spare), None))
                 at = cut
             else:
                 steps = np.arange(at + longest // 2, min(at + longest, end - 1) - overlap + 1)

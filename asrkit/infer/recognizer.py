@@ -86,7 +86,9 @@ class Recognizer:
 
     def encode(self, signals: Iterable[Signal], batch_seconds: float | None = None) -> Iterator[Encoded]:
         """Run the encoder on batches of like length, cutting long inputs. It reads a bounded way ahead."""
-        budget = (batch_seconds or (120 if self.device.type == "cpu" else 1000)) * self.model.sample_rate
+        # A second of audio takes wav2vec2 about 10 MB, and a CPU gains nothing from more of them at once.
+        on_cpu = 30 if self.model.pretrained and self.model.ctc else 120
+        budget = (batch_seconds or (on_cpu if self.device.type == "cpu" else 1000)) * self.model.sample_rate
         # CTC can answer a noise with blanks, but a decoder alone would invent words for it.
         cut = Cutter(self.model.sample_rate, self.model.longest_seconds, speech_only=self.model.ctc is None)
         waiting: list[tuple[Piece, np.ndarray]] = []

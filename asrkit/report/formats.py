@@ -9,12 +9,11 @@ from dataclasses import asdict
 from asrkit.infer.recognizer import Transcript
 from asrkit.search.alignment import Alignment
 from asrkit.search.result import Word
-from asrkit.text.scripts import HAN
+from asrkit.text.scripts import HAN, SENTENCE_END
 
 # A subtitle ends at a pause, or when it would be too long to read.
 _PAUSE, _CUE_SECONDS, _CUE_CHARACTERS = 0.8, 6.0, 42
 _SPACE_IN_HAN = re.compile(f"(?<=[{HAN}\u3001-\u303f\uff01-\uff1f]) (?=[{HAN}])")
-_SENTENCE_END = re.compile(r"[.?!。？！][\"'”’)]*$")
 
 
 def record(name: str, result: Transcript | Alignment) -> dict[str, object]:
@@ -37,7 +36,7 @@ def _cues(words: Sequence[Word]) -> Iterator[list[Word]]:
             word.start - cue[-1].end > _PAUSE
             or word.end - cue[0].start > _CUE_SECONDS
             or characters > _CUE_CHARACTERS
-            or (characters > _CUE_CHARACTERS / 2 and _SENTENCE_END.search(cue[-1].word))
+            or (characters > _CUE_CHARACTERS / 2 and SENTENCE_END.search(cue[-1].word))
         ):
             yield cue
             cue = []

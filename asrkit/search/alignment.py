@@ -15,6 +15,7 @@ from asrkit.text.tokenizers import Tokenizer
 GAP = 30.0  # The price in nats of leaving out audio or text, which a misheard word should not reach.
 DOUBTFUL = 0.1  # The confidence below which a word is flagged.
 _ORDINARY = 0.5  # Nats a frame that the right text may lose to the model's own choice, over any length.
+_CHARACTER_SECONDS = 0.7  # The most that a digit or a sign takes to say.
 # Each Chinese character is a word, with the marks around it.
 _WORD = re.compile(rf"[^\w\s]*[{HAN}][^\w\s]*|[^\s{HAN}]+")
 
@@ -35,22 +36,11 @@ class Alignment:
     duration: float
 
 
-def fitting_path(frames: Frames, tokens: np.ndarray, blank: int, gaps: np.ndarray) -> Path:
-    """The plain CTC path, which is fast to find, unless a stretch of it fits so badly that a gap may pay."""
-    path = best_path(frames, tokens, blank)
-    if path.score > -(price := gaps.min()):
-        return path
-    if path.score > -np.inf and price:
-        excess = np.cumsum(np.r_[0, best_tokens(frames)[1] - path.scores - _ORDINARY])
-        if (excess - np.minimum.accumulate(excess)).max() < price:
-            return path
-    return best_path(frames, tokens, blank, gaps)
-
-
 class Aligner:
     def __init__(self, normalizer: Normalizer, tokenizer: Tokenizer, frame_seconds: float) -> None:
         self.normalizer, self.tokenizer, self.frame_seconds = normalizer, tokenizer, frame_seconds
         self._sizes = np.array([len("".join(text.split())) for text in tokenizer.vocabulary.spellings])
+        self._spaces = np.array([text.isspace() for text in tokenizer.vocabulary.spellings])
         self._letters = cache(lambda word: int(self._sizes[tokenizer.encode(word)].sum()))
 
     def spell(self, text: str) -> tuple[list[str], np.ndarray, np.ndarray, np.ndarray]:
@@ -81,6 +71,19 @@ class Aligner:
             firsts, stops = firsts[heads], stops[tails]
         return words, tokens, np.c_[firsts, stops], gaps
 
+    def path(self, frames: Frames, tokens: np.ndarray, gaps: np.ndarray) -> Path:
+        """The plain CTC path, which is fast to find, unless a stretch fits so badly that a gap may pay."""
+        blank, price = self.tokenizer.vocabulary.blank, gaps.min()
+        path = best_path(frames, tokens, blank)
+        if path.score > -price:
+            return path
+        if path.score > -np.inf and price:
+            best, scores = best_tokens(frames)
+            excess = (np.where(self._spaces[best], 0, scores - path.scores) - _ORDINARY).cumsum()
+            if (excess - np.minimum.accumulate(excess).clip(max=0)).max() < price:
+                return path
+        return best_path(frames, tokens, blank, gaps)
+
     def __call__(self, text: str, frames: Frames, times: np.ndarray, duration: float) -> Alignment:
         """Frame t starts at times[t] seconds."""
         words, tokens, spans, gaps = self.spell(text)
@@ -88,15 +91,20 @@ class Aligner:
             absent = [AlignedWord(word, 0.0, 0.0, 0.0, True) for word in words]
             return Alignment(text, absent, GAP * bool(words), [], duration)
         blank = self.tokenizer.vocabulary.blank
-        path = fitting_path(frames, tokens, blank, gaps)
+        path = self.path(frames, tokens, gaps)
         best, best_scores = best_tokens(frames)
         ends = np.minimum(times + self.frame_seconds, np.r_[times[1:], duration])
         first = np.searchsorted(path.states, 2 * spans[:, 0] + 1)
         stop = np.maximum(np.searchsorted(path.states, 2 * spans[:, 1]), first)
+        # A space that the text lacks is no fault: wav2vec2, for one, ends every utterance with it.
+        begins = (path.states % 2 == 1) & (np.diff(path.states, prepend=-1) != 0)
+        excused = self._spaces[best] & ~begins & ~path.skipped
+        loss = best_scores.sum(dtype=float) - path.score - (best_scores - path.scores)[excused].sum()
+        loss += GAP * np.count_nonzero(gaps == 0)
         # A word's confidence is the geometric mean, over its tokens, of what its frames give it.
-        sums = np.r_[0, np.cumsum(path.scores * ~path.skipped, dtype=float)]
+        sums = np.r_[0, np.cumsum(np.where(excused | path.skipped, 0, path.scores), dtype=float)]
         sure = np.exp((sums[stop] - sums[first]) / np.diff(spans)[:, 0].clip(1)) * (stop > first)
-        untold = path.skipped & (best != blank)
+        untold = path.skipped & (self._sizes[best] > 0)
         self._share_gaps(words, spans, gaps, path, untold, first, stop, sure)
         placed = stop > first
         closing = np.maximum.accumulate(np.where(placed, ends[stop - 1], 0.0))
@@ -104,18 +112,20 @@ class Aligner:
         rows = zip(words, opening.round(6).tolist(), closing.round(6).tolist(), sure.tolist(), strict=True)
 
         left = np.flatnonzero(untold)
-        stretches = np.split(left, np.flatnonzero(np.diff(path.states[left])) + 1) if len(left) else []
+        stretches = (
+            np.split(left, np.flatnonzero(np.diff(np.cumsum(~path.skipped)[left])) + 1) if len(left) else []
+        )
         heard = np.count_nonzero((best != blank) & (np.diff(best, prepend=-1) != 0))
         return Alignment(
             text,
             [AlignedWord(*row, doubtful=row[3] < DOUBTFUL) for row in rows],
-            max(float(best_scores.sum() - path.score), 0.0) / max(len(tokens), int(heard), 1),
+            max(float(loss), 0.0) / max(len(tokens), int(heard), 1),
             [(round(float(times[each[0]]), 6), round(float(ends[each[-1]]), 6)) for each in stretches],
             duration,
         )
 
-    @staticmethod
     def _share_gaps(
+        self,
         words: list[str],
         spans: np.ndarray,
         gaps: np.ndarray,
@@ -125,7 +135,7 @@ class Aligner:
         stop: np.ndarray,
         sure: np.ndarray,
     ) -> None:
-        """Words with no tokens share what was heard in their gap. Bare punctuation is in no doubt."""
+        """Words with no tokens share what their gap holds, if it is short enough. Punctuation is in no doubt."""
         groups: dict[int, list[int]] = {}
         for index in np.flatnonzero(spans[:, 0] == spans[:, 1]):
             if gaps[spans[index, 0]] == 0 and re.search(r"[\w%&@#]", words[index]):
@@ -134,6 +144,8 @@ class Aligner:
                 sure[index] = 1.0
         for token, group in groups.items():
             low, high = np.searchsorted(path.states, [2 * token, 2 * token + 1])
-            if len(heard := low + np.flatnonzero(untold[low:high])):
+            heard = low + np.flatnonzero(untold[low:high])
+            longest = _CHARACTER_SECONDS * (1 + sum(len(words[index]) for index in group))
+            if len(heard) and (heard[-1] - heard[0]) * self.frame_seconds < longest:
                 edges = np.linspace(heard[0], heard[-1] + 1, len(group) + 1).astype(int)
                 first[group], stop[group], untold[heard] = edges[:-1], edges[1:], False

@@ -6,6 +6,7 @@ import re
 HAN = "\u3005-\u3007\u3041-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 # With Thai, Lao, Myanmar and Khmer.
 UNSPACED = HAN + "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
+SENTENCE_END = re.compile(r"[.?!。？！][\"'”’)]*$")  # Of a word.
 
 _BETWEEN_HAN = re.compile(f" (?<=[{HAN}] )(?=[{HAN}])")
 _BESIDE_UNSPACED = re.compile(f" (?:(?<=[{UNSPACED}] )|(?=[{UNSPACED}]))")
