@@ -78,7 +78,7 @@ def levels(samples: np.ndarray, rate: int) -> np.ndarray:
 def is_silent(samples: np.ndarray, rate: int) -> bool:
     """Whether there is only silence or noise. Ordinary speech shows by its level, with no network run."""
     if len(samples) < 2 * STEP * rate or not samples.any():
-        return not samples.any()
+        return True
     if levels(samples, rate).max() > FAINT:
         # Differences flatten the spectrum of a rumble, whose own level wanders.
         ranked = np.sort(levels(np.diff(samples), rate)[:-1])

@@ -135,9 +135,9 @@ class Aligner:
         stop: np.ndarray,
         sure: np.ndarray,
     ) -> None:
-        """Words with no tokens share what their gap holds, if it is short enough. Punctuation is in no doubt."""
+        """Words with no tokens share what their gap holds, if it is short. Punctuation is in no doubt."""
         groups: dict[int, list[int]] = {}
-        for index in np.flatnonzero(spans[:, 0] == spans[:, 1]):
+        for index in np.flatnonzero(spans[:, 0] == spans[:, 1]).tolist():
             if gaps[spans[index, 0]] == 0 and re.search(r"[\w%&@#]", words[index]):
                 groups.setdefault(spans[index, 0], []).append(index)
             else:
