@@ -35,7 +35,7 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(ctc, "_check_values", lambda *_: None)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu, id="gpu")])
 def device(request, monkeypatch):
     if request.param == "cpu":
         request.getfixturevalue("stand_in")
@@ -131,6 +131,15 @@ def test_a_graphed_step_that_is_not_finite_changes_nothing(device):
     after = graphed.model.state_dict(), graphed.optimizer.state_dict()["state"]
     torch.testing.assert_close(after, before, atol=0, rtol=0)
     assert graphed.graphs and np.isfinite(gradient(graphed, batch(0, device)))
+
+
+def test_loss_scaling_in_float16_is_undone_and_backs_off_inside_a_graph(device):
+    model, one = network(), batch(0, device)
+    graphed = stepper(GraphedStepper, model, device, torch.float16)
+    assert gradient(graphed, one) == pytest.approx(gradient(stepper(Stepper, model, device), one), rel=0.02)
+    before = graphed._scaler.get_scale()
+    assert not np.isfinite(gradient(graphed, one | {"scale": 1e9}))
+    assert graphed.graphs and graphed._scaler.get_scale() == before / 2
 
 
 def reads_a_value(model):
@@ -237,21 +246,18 @@ def test_a_graphed_run_with_accumulation_validation_and_a_resume_ends_as_an_eage
 
 
 @needs_gpu
-@pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
-def test_compiled_graphs_agree_with_eager_training_in_mixed_precision(precision, monkeypatch):
+def test_compiled_graphs_on_a_gpu_agree_with_eager_training_in_bfloat16(monkeypatch):
     monkeypatch.setenv("ASRKIT_TRITON", "1")
-    passes = 10**6 if precision == torch.bfloat16 else 1
-    eager, graphed = (
-        stepper(each, network(), "cuda", precision, passes) for each in (Stepper, GraphedStepper)
-    )
-    assert graphed.graphs and graphed._compiles == (passes > 1)
+    kinds = Stepper, GraphedStepper
+    eager, graphed = (stepper(each, network(), "cuda", torch.bfloat16, passes=10**6) for each in kinds)
+    assert graphed.graphs and graphed._compiles
     for seed in range(4):
         one = batch(seed, "cuda")
         assert gradient(graphed, one) == pytest.approx(gradient(eager, one), rel=0.05)
 
 
 @needs_gpu
-def test_ten_thousand_graphed_steps_with_validation_keep_memory_flat(monkeypatch):
+def test_ten_thousand_steps_on_a_gpu_with_validation_keep_memory_flat(monkeypatch):
     monkeypatch.setenv("ASRKIT_TRITON", "1")
     graphed = stepper(GraphedStepper, network(dropout=0.1), "cuda", torch.bfloat16)
     batches, losses, memory = [batch(seed, "cuda") for seed in range(20)], [], []

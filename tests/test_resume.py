@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 import resource
+import shutil
 import signal
 import time
 
@@ -105,3 +106,11 @@ def test_a_full_disk_loses_no_checkpoint_and_a_live_run_keeps_its_folder(beeps, 
     assert run.start(file_size=len(before) // 2).stop() == 2
     assert run.last.read_bytes() == before
     assert run.weights() == unbroken
+
+
+def test_a_run_that_was_stopped_after_its_last_step_still_publishes_its_model(cli, beeps, tmp_path):
+    command = ["train", *QUICK, f"data.train={beeps[0]}", f"run_dir={tmp_path}", "trainer.max_steps=2"]
+    assert cli(*command)[0] == 0
+    weights = (tmp_path / "model/model.safetensors").read_bytes()
+    shutil.rmtree(tmp_path / "model")
+    assert cli(*command)[0] == 0 and (tmp_path / "model/model.safetensors").read_bytes() == weights

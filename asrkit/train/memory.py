@@ -3,6 +3,8 @@
 import gc
 import logging
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -16,8 +18,14 @@ log = logging.getLogger(__name__)
 _SPARE = 0.1  # The share of a GPU's memory that is left for validation and fragmentation.
 
 
-def _spare_bytes(device: torch.device) -> int:
-    return int(_SPARE * torch.cuda.get_device_properties(device).total_memory) if device.type == "cuda" else 0
+def _fits(prepare: Callable[[], None], device: torch.device) -> bool:
+    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    try:
+        _held_back = torch.empty(int(_SPARE * total), dtype=torch.uint8, device=device)
+        prepare()
+    except torch.OutOfMemoryError:
+        return False
+    return True
 
 
 def fit_memory(stepper: Stepper, passes: Passes, steps: int) -> None:
@@ -25,13 +33,7 @@ def fit_memory(stepper: Stepper, passes: Passes, steps: int) -> None:
     asked, example = passes.accumulate, passes[0]
     while True:
         shapes = passes.shapes()
-        try:
-            spare = torch.empty(_spare_bytes(stepper.device), dtype=torch.uint8, device=stepper.device)
-            stepper.prepare(shapes, example, steps * passes.accumulate)
-            fits = True
-        except torch.OutOfMemoryError:
-            fits = False
-        spare = None  # noqa: F841
+        fits = _fits(partial(stepper.prepare, shapes, example, steps * passes.accumulate), stepper.device)
         gc.collect()
         torch.cuda.empty_cache()
         if all(gathered(fits)):

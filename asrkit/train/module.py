@@ -119,7 +119,7 @@ class Trainee(lightning.LightningModule):
             return
         at_validation = self.schedule.step + 1 == self.schedule.next_validation
         self.schedule.step += 1
-        if at_validation or self.schedule.step % self.trainer.log_every_n_steps == 0:
+        if at_validation or self.schedule.step % self.settings["trainer"]["log_every_n_steps"] == 0:
             self._guard()
             self._log_losses()
         self.progress.update(self._latest)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.optim.adamw import adamw
 from asrkit.models.hardware import has_fast_bfloat16
 
 MOMENTUM = 0.95
+_CACHED_VALUES = 1 << 20
 
 
 def learning_rate(step: int, steps: int, peak: float, warmup: float) -> float:
@@ -33,6 +34,16 @@ def orthogonalize(matrices: Tensor) -> Tensor:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x.mT if tall else x
+
+
+def _of_one_shape(matrices: list[Any]) -> Iterator[list[Any]]:
+    """A GPU is fastest with all such matrices at once, and a CPU with as many as stay in its cache."""
+    by_shape = defaultdict(list)
+    for matrix in matrices:
+        by_shape[matrix.shape].append(matrix)
+    for shape, alike in by_shape.items():
+        count = max(1, _CACHED_VALUES // shape.numel()) if alike[0].is_cpu else len(alike)
+        yield from (alike[start : start + count] for start in range(0, len(alike), count))
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -85,10 +96,8 @@ class Optimizer(torch.optim.Optimizer):
         adamw(parameters, grads, means, squares, [], steps, fused=True, **settings)
 
     def _muon(self, parameters: list[Any], lr: Tensor, decay: float, finite: Tensor) -> None:
-        lr, by_shape = lr * finite, defaultdict(list)
-        for parameter in parameters:
-            by_shape[parameter.shape].append(parameter)
-        for shape, alike in by_shape.items():
+        lr = lr * finite
+        for alike in _of_one_shape(parameters):
             grads = torch.stack([parameter.grad for parameter in alike]).nan_to_num_(0, 0, 0)
             held = self._held(alike, "momentum")
             momenta = torch.stack(held).lerp_(grads, (1 - MOMENTUM) * finite)
@@ -96,4 +105,6 @@ class Optimizer(torch.optim.Optimizer):
             updates = orthogonalize(grads.lerp_(momenta, MOMENTUM))
             torch._foreach_mul_(alike, 1 - lr * decay)
             # Scaled to the size of an AdamW update, so that one learning rate serves both.
-            torch._foreach_sub_(alike, grads.copy_(updates).mul_(lr * 0.2 * math.sqrt(max(shape))).unbind())
+            torch._foreach_sub_(
+                alike, grads.copy_(updates).mul_(lr * 0.2 * math.sqrt(max(alike[0].shape))).unbind()
+            )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -20,10 +20,11 @@ class Stepper:
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, precision: torch.dtype | None) -> None:
         self.model: Any = model
+        self.names = list(cast(Any, model).weights)
         self.optimizer, self.precision, self.device = optimizer, precision, optimizer.lr.device
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._scale = torch.zeros((), device=self.device)
-        self._totals = torch.zeros(len(self.model.weights), 2, device=self.device)
+        self._totals = torch.zeros(len(self.names), 2, device=self.device)
         self._scaler = torch.amp.GradScaler(self.device.type, 256.0, enabled=precision == torch.float16)
         # Only a user's own encoder can have buffers that a forward pass changes, such as BatchNorm's.
         foreign = [each for each in model.modules() if not type(each).__module__.startswith("asrkit.")]
@@ -48,7 +49,7 @@ class Stepper:
 
     def losses(self) -> dict[str, float]:
         """The means since the last call. This waits for the device."""
-        totals = zip(self.model.weights, self._totals.tolist(), strict=True)
+        totals = zip(self.names, self._totals.tolist(), strict=True)
         self._totals.zero_()
         return {name: total / count for name, (total, count) in totals if count}
 
@@ -89,7 +90,7 @@ class Stepper:
         loss = sum(self.model.weights[name] * total for name, (total, _) in losses.items())
         self._scaler.scale(self._scale * loss).backward()
         absent = (self._scale.new_zeros(()),) * 2
-        figures = [each.detach().float() for name in self.model.weights for each in losses.get(name, absent)]
+        figures = [each.detach().float() for name in self.names for each in losses.get(name, absent)]
         return torch.stack(figures).view(-1, 2)
 
     def _pass(self, batch: Batch) -> None:

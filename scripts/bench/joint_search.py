@@ -1,11 +1,7 @@
 """Joint CTC/attention search against ESPnet's, from features to tokens, encoder included.
 
-Both sides are the AISHELL Conformer (12 x 256, FF 2048, 6 decoder layers, 4,233 tokens) with random
-weights, beam 10, a shortlist of 15, CTC weight 0.5, exact prefix scores and a forced number of steps.
-The peer is ESPnet 202611 or later, which batches utterances:
-
-    pip install --no-deps --ignore-requires-python "espnet>=202611" typeguard humanfriendly \\
-        torch_complex configargparse opt_einsum librosa editdistance kaldiio
+Both sides are the model of conformer.py with random weights, beam 10, a shortlist of 15, CTC weight 0.5,
+exact prefix scores and a forced number of steps. ESPnet batches utterances from version 202611.
 """
 
 import argparse
@@ -13,41 +9,23 @@ import logging
 import time
 
 import torch
-from espnet2.asr.ctc import CTC
-from espnet2.asr.decoder.transformer_decoder import TransformerDecoder
-from espnet2.asr.encoder.conformer_encoder import ConformerEncoder
+from conformer import TOKENS, asrkit_model, espnet_parts, millions
 from espnet2.legacy.nets.batch_beam_search import BatchBeamSearch
 from espnet2.legacy.nets.scorers.ctc import CTCPrefixScorer
 
 from asrkit.kernels import use_triton
-from asrkit.models.model import Model
 from asrkit.models.packed import pack_linears
 from asrkit.search.options import SearchOptions
 from asrkit.search.searches import Searcher
 from asrkit.text.vocabulary import Vocabulary
 
-TOKENS, BEAM = 4233, 10
+BEAM = 10
 # Seconds of audio, steps, and the batch sizes to try on a CPU.
 CASES = [(4.5, 16, [1, 8, 16, 32]), (15.0, 50, [1, 4, 8])]
 
 
-def millions(*modules):
-    return sum(weight.numel() for module in modules for weight in module.parameters()) / 1e6
-
-
 def espnet(device):
-    encoder = ConformerEncoder(
-        80,
-        output_size=256,
-        attention_heads=4,
-        linear_units=2048,
-        num_blocks=12,
-        macaron_style=True,
-        rel_pos_type="latest",
-        cnn_module_kernel=15,
-    )
-    decoder = TransformerDecoder(TOKENS, 256, attention_heads=4, linear_units=2048, num_blocks=6)
-    ctc, end = CTC(TOKENS, 256), TOKENS - 1
+    (encoder, decoder, ctc), end = espnet_parts(), TOKENS - 1
     search = BatchBeamSearch(
         {"decoder": decoder, "ctc": CTCPrefixScorer(ctc, end)},
         {"decoder": 0.5, "ctc": 0.5},
@@ -69,12 +47,7 @@ def espnet(device):
 
 
 def asrkit(device):
-    config = {
-        "frontend": {"type": "log_mel"},
-        "encoder": {"type": "conformer", "dim": 256, "layers": 12, "ff": 2048, "channels": 256},
-        "heads": {"ctc": {"weight": 0.3}, "attention": {"weight": 0.7, "layers": 6, "ff": 2048}},
-    }
-    model = Model(config, TOKENS).to(device).eval()
+    model = asrkit_model().to(device).eval()
     pack_linears(model)  # As asrkit.load does.
     vocabulary = Vocabulary(["<blank>"] + [f"▁{i}" for i in range(1, TOKENS)])
     searchers = {

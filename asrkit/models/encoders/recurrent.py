@@ -1,5 +1,7 @@
 """LSTM or GRU layers on a Deep Speech 2 style convolution front."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
@@ -24,9 +26,11 @@ class RecurrentBlock(nn.Module):
     def forward(self, x: Tensor, mirror: Tensor) -> Tensor:
         """x is [B, T, D]; gathering by `mirror` reverses each utterance and leaves its padding last."""
         normed = self.norm(x)
-        y = self.ahead(normed)[0]
-        if self.back is not None:
-            y = torch.cat([y, self.back(normed.gather(1, mirror))[0].gather(1, mirror)], 2)
+        # cuDNN would autocast to float16 even under bfloat16, where small gradients are not scaled up.
+        with torch.autocast("cuda", enabled=False) if x.is_cuda else nullcontext():
+            y = self.ahead(normed)[0]
+            if self.back is not None:
+                y = torch.cat([y, self.back(normed.gather(1, mirror))[0].gather(1, mirror)], 2)
         return x + self.drop(self.out(y))
 
 
