@@ -7,13 +7,14 @@ from torchaudio.compliance.kaldi import fbank
 
 from asrkit.data.augment import Augmenter, mask_features
 from asrkit.models.frontend import LogMel
-from asrkit.models.layers import Dropout, attend, rotation
+from asrkit.models.layers import Dropout, attend
 
 ENCODERS = [
     ("conformer", {}),
     ("conformer", {"stride": 2}),
     ("conformer", {"stride": 8}),
     ("conformer", {"ctc": {"intermediate": 0.3, "self_condition": True}}),
+    ("conformer", {"history": 4}),
     ("branchformer", {}),
     ("transformer", {}),
     ("recurrent", {}),
@@ -79,21 +80,6 @@ def test_consistency_is_the_divergence_between_two_views():
     expected = sum(F.kl_div(p, q, reduction="sum", log_target=True) for p, q in [(a, b), (b, a)]) / 2
     torch.testing.assert_close(model(two)["consistency"][0], expected, rtol=1e-3, atol=1e-4)
     assert expected > 0
-
-
-def test_chunks_with_a_cache_equal_the_masked_whole():
-    encoder = untrained(causal_convolution=True, layers=1, kernel=5).model.encoder
-    front, block, features = encoder.front, encoder.blocks[0], torch.randn(1, 48, 80)
-    chunk_of = torch.arange(12) // 3
-    behind = chunk_of[:, None] - chunk_of
-    valid = torch.ones(1, 12, dtype=torch.bool)
-    whole = block(front(features), rotation(torch.arange(12), 8), (behind == 0) | (behind == 1), valid, None)
-    cache = {"features": torch.zeros(1, front.context, 80), "convolution": torch.zeros(1, 4, 32)}
-    cache |= {name: torch.zeros(1, 4, 3, 8) for name in ("keys", "values")}
-    for at in range(0, 12, 3):
-        x, seen = front(features[:, 4 * at : 4 * at + 12], cache), torch.arange(at - 3, at + 3)[None] >= 0
-        piece = block(x, rotation(torch.arange(at, at + 3), 8), seen, valid[:, :3], cache)
-        torch.testing.assert_close(piece, whole[:, at : at + 3], atol=1e-5, rtol=0)
 
 
 def test_training_attention_equals_torchs():

@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from asrkit.infer.recognizer import Recognizer
 
 EPILOG = (
-    "settings: search=greedy|beam|attention|rescore|joint, search.beam=10, search.lm=lm.arpa, search.alpha=0.5, "
-    "search.beta=1, search.hotwords=FILE, search.language=NAME, device=cpu, dtype=float32, "
-    "and more in docs/searches.md"
+    "settings: search=greedy|beam|attention|rescore|joint, search.beam=10, search.lm=lm.arpa, "
+    "search.alpha=0.5, search.beta=1, search.hotwords=FILE, search.language=NAME, device=cpu, "
+    "dtype=float32, chunk=0.32, and more in docs/searches.md"
 )
 _SEARCH_TYPES = {f"search.{field.name}": str(field.type) for field in fields(SearchOptions)}
-_KEYS = ["search", "device", "dtype", "encoder", *_SEARCH_TYPES]
+_KEYS = ["search", "device", "dtype", "encoder", "chunk", *_SEARCH_TYPES]
 
 
 @dataclass
@@ -46,6 +46,9 @@ class Arguments:
 
         sys.path.append(str(Path.cwd()))
         recognizer = load(model, *map(self.settings.get, ("device", "encoder", "dtype")))
+        if "chunk" in self.settings:
+            recognizer.chunk = _typed("chunk", self.settings["chunk"])
+            recognizer.model.chunk_frames(recognizer.chunk)
         return recognizer, recognizer.options(name, **search)
 
 
@@ -76,7 +79,7 @@ def read_hotwords(value: str) -> list[str]:
 
 
 def _typed(key: str, value: str) -> Any:
-    kind = _SEARCH_TYPES[key]
+    kind = _SEARCH_TYPES.get(key, "float")
     if key == "search.hotwords":
         return read_hotwords(value)
     if value == "null" and "None" in kind:

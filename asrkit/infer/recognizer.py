@@ -1,10 +1,12 @@
 """A trained model, ready for use."""
 
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from time import monotonic
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -27,6 +29,9 @@ from asrkit.search.searches import Searcher
 from asrkit.text.normalize import Normalizer
 from asrkit.text.tokenizers import Tokenizer
 
+log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 30
 # A file, an array with its rate, or an array whose rate is given beside it.
 Audio = str | os.PathLike[str] | tuple[Any, int] | np.ndarray | Tensor
 # One channel at the model's rate, whole or in blocks.
@@ -60,6 +65,7 @@ class Recognizer:
     phones: bool = False
     languages: Mapping[str, Sequence[int]] = field(default_factory=dict)  # The columns that each one uses.
     default_search: Mapping[str, Any] = field(default_factory=dict)
+    chunk: float | None = None  # Seconds. With it, the offline pass hears only what a stream would.
 
     @property
     def device(self) -> torch.device:
@@ -117,8 +123,10 @@ class Recognizer:
             del waiting[: len(batch)]
             audio = [torch.tensor(samples) for _, samples in batch]
             lengths = torch.tensor([len(samples) for samples in audio], device=self.device)
+            padded = pad_sequence(audio, batch_first=True).to(self.device)
+            chunked = {} if self.chunk is None else {"chunk": self.model.chunk_frames(self.chunk)}
             with torch.inference_mode():
-                output = self.model.encode(pad_sequence(audio, batch_first=True).to(self.device), lengths)
+                output = self.model.encode(padded, lengths, **chunked)
             yield Encoded([piece for piece, _ in batch], output)
 
     def decode(self, batches: Iterable[Encoded], options: SearchOptions) -> list[Transcript]:
@@ -238,7 +246,7 @@ def _by_input(
     parts: dict[int, list[tuple[Piece, Any]]] = defaultdict(list)
     ends: dict[int, Piece] = {}
     ready: dict[int, Result] = {}
-    given = 0
+    given, noted = 0, monotonic()
     for batch in batches:
         with torch.inference_mode():
             results = [None] if batch.output is None else each(batch.pieces, *batch.output)
@@ -250,6 +258,10 @@ def _by_input(
             if position in ends and len(parts[position]) > ends[position].number:
                 heard = [part for part in parts.pop(position) if part[1] is not None]
                 ready[position] = finish(sorted(heard, key=lambda part: part[0].number), ends.pop(position))
+        if monotonic() > noted + _PROGRESS_SECONDS and not piece.whole and position in parts:
+            minutes = sum(part.end - part.start for part, _ in parts[position]) / 60
+            log.info(f"recording {position + 1}: {minutes:.0f} min of speech so far")
+            noted = monotonic()
         while given in ready:
             yield ready.pop(given)
             given += 1

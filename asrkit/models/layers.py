@@ -90,6 +90,9 @@ class Depthwise(nn.Conv2d):
         super().__init__(dim, dim, (1, kernel), groups=dim)
         self.margins, self.name = (kernel - 1, 0) if causal else (kernel // 2, kernel // 2), name
 
+    def start(self) -> Cache:
+        return {self.name: self.weight.new_zeros(1, self.margins[0], self.in_channels)}
+
     def forward(self, x: Tensor, valid: Tensor, cache: Cache | None = None) -> Tensor:  # type: ignore[override]
         """[B, T, D], [B, T] -> [B, T, D]."""
         x = x * valid[..., None]
@@ -108,16 +111,29 @@ class SelfAttention(nn.Module):
         self.qkv = nn.Linear(dim, 3 * dim)
         self.out = nn.Linear(dim, dim)
 
+    def start(self, history: int) -> Cache:
+        return {
+            name: self.out.weight.new_zeros(1, self.heads, history, self.size) for name in ("keys", "values")
+        }
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return self.qkv(self.norm(x)).unflatten(-1, (3 * self.heads, self.size)).transpose(1, 2)
+
     def project(self, x: Tensor, by: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         """Rotated queries and keys, and values. [B, T, D] -> 3 x [B, H, T, size]."""
-        qkv = self.qkv(self.norm(x)).unflatten(-1, (3 * self.heads, self.size)).transpose(1, 2)
-        qk, values = qkv.split([2 * self.heads, self.heads], 1)
+        qk, values = self._heads(x).split([2 * self.heads, self.heads], 1)
         queries, keys = rotate(qk, by).chunk(2, 1)
         return queries, keys, values
 
     def forward(self, x: Tensor, by: Rotation, mask: Tensor, cache: Cache | None = None) -> Tensor:
-        """x is [B, T, D]. `mask` broadcasts to [B, H, T, history + T] and is True where a key counts."""
-        queries, keys, values = self.project(x, by)
-        if cache is not None:
-            keys, values = with_history(keys, cache, "keys", 2), with_history(values, cache, "values", 2)
+        """x is [B, T, D]. `by` and `mask`, which is True where a key counts, span history + T keys."""
+        if cache is None:
+            queries, keys, values = self.project(x, by)
+        else:
+            # Keys are kept unrotated, so positions need not grow with a stream and lose their precision.
+            queries, keys, values = self._heads(x).chunk(3, 1)
+            history = cache["keys"].shape[2]
+            queries = rotate(queries, (by[0][history:], by[1][history:]))
+            keys = rotate(with_history(keys, cache, "keys", 2), by)
+            values = with_history(values, cache, "values", 2)
         return self.out(attend(queries, keys, values, mask).transpose(1, 2).flatten(2))

@@ -34,6 +34,7 @@ HEADS = {"ctc": CtcHead, "attention": AttentionHead, "whisper": WhisperHead}
 PRETRAINED = ("wav2vec2", "whisper")
 # For a model whose config does not say what it has heard.
 USUAL_LONGEST_SECONDS = 20.0
+CHUNK_LIMIT = 10  # Seconds.
 
 Builder = Callable[..., Any]
 
@@ -119,7 +120,8 @@ class Model(nn.Module):
         def count(_: nn.Module, __: Any, output: Any) -> None:
             sizes.append((output[0] if isinstance(output, tuple) else output).numel())
 
-        leaves = [module for module in self.modules() if not list(module.children())]
+        # The front end learns nothing, so it keeps nothing.
+        leaves = [module for module in self.encoder.modules() if not list(module.children())]
         hooks = [module.register_forward_hook(count) for module in leaves]
         was_training = self.training
         with torch.no_grad():
@@ -134,18 +136,34 @@ class Model(nn.Module):
             return 8.0 * (sum(sizes) + self.whisper.most_labels * self.vocab_size / 2) / self.longest_seconds
         return 8.0 * (sum(sizes) + 2 * encoded.shape[1] * self.vocab_size)
 
-    def encode(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """[B, samples], [B] -> [B, T, D], [B]."""
-        return self._encode(*self.frontend(audio, lengths))
+    def chunk_frames(self, seconds: float) -> int:
+        """The frames in a stream's chunk of about this length. A model that cannot stream is refused."""
+        if not getattr(self.encoder, "streams", False):
+            raise UserError(
+                "this model cannot stream: its encoder looks ahead. "
+                "Train model=conformer_streaming, or model=bilstm model.encoder.bidirectional=false."
+            )
+        if self.frontend.center:
+            raise UserError("this model cannot stream: it was trained with model.frontend.center=true")
+        if not isinstance(seconds, int | float) or not self.frame_seconds <= seconds <= CHUNK_LIMIT:
+            raise UserError(
+                f"a chunk lasts from {self.frame_seconds:g} to {CHUNK_LIMIT} seconds, not {seconds!r}"
+            )
+        return round(seconds / self.frame_seconds)
+
+    def encode(self, audio: Tensor, lengths: Tensor, **streaming: Any) -> tuple[Tensor, Tensor]:
+        """[B, samples], [B] -> [B, T, D], [B]. An encoder that streams also takes `chunk` or `caches`."""
+        features, lengths = self.frontend(audio, lengths)
+        return self._encode(features, lengths, **streaming)
 
     def _encode(
-        self, features: Tensor, lengths: Tensor, middle: list[Tensor] | None = None
+        self, features: Tensor, lengths: Tensor, middle: list[Tensor] | None = None, **streaming: Any
     ) -> tuple[Tensor, Tensor]:
         """The CTC head's logits for the middle block are appended to `middle`."""
         ctc = self.ctc
         if ctc is None or not (ctc.feedback or (ctc.intermediate and middle is not None)):
-            return self.encoder(features, lengths)
-        return self.encoder(features, lengths, tap=partial(ctc.tap, kept=middle))
+            return self.encoder(features, lengths, **streaming)
+        return self.encoder(features, lengths, tap=partial(ctc.tap, kept=middle), **streaming)
 
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
         """Each loss in `weights`, summed over a training batch, and its count."""

@@ -64,7 +64,9 @@ class Chooser:
         self.fill("model", {"ctc_weight": 0.3})
         intermediate = 0.0 if "_target_" in model["encoder"] else 0.3
         self.fill("model.ctc", {"intermediate": intermediate, "self_condition": False, "consistency": 0.0})
-        self.fill("model.frontend", {"sample_rate": 16000, "mels": 80, "center": True})
+        # A stream cannot know its own mean in advance.
+        streams = model["encoder"].get("history") or model["encoder"].get("bidirectional") is False
+        self.fill("model.frontend", {"sample_rate": 16000, "mels": 80, "center": not streams})
         self.fill("model.encoder", {"dim": size["dim"], "stride": 4, "dropout": 0.1})
         dim = model["encoder"].get("dim")
         dim = dim if isinstance(dim, int) else size["dim"]

@@ -51,13 +51,13 @@ SHARE, DROP = _number("a number from 0 to 1", 0, 1), _number("a number from 0 to
 
 _RULES = {
     "run_dir": TEXT,
-    "seed time_masks band_masks": WHOLE,
+    "seed time_masks band_masks history": WHOLE,
     "init corpus noise reverb fusion_lm text lm neural_lm": TEXT | NULL,
     "train dev test": PATHS,
     "weights": _list_of(POSITIVE) | NULL,
     "dev_share": _number("a number from 0.001 to 0.5", 0.001, 0.5),
     "encoding": Rule("a name such as utf-8", TEXT.holds),
-    "phones bidirectional causal_convolution": FLAG,
+    "phones bidirectional": FLAG,
     "max_seconds clip": POSITIVE,
     "batch_seconds lr max_epochs": POSITIVE | AUTO,
     "workers reach": WHOLE | AUTO,

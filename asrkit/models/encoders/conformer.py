@@ -21,6 +21,9 @@ from asrkit.models.layers import (
     valid_frames,
 )
 
+# In streaming training, this share is heard whole, and the rest in chunks of up to so many features.
+WHOLE_SHARE, LONGEST_CHUNK = 0.3, 100
+
 
 class Convolution(nn.Module):
     def __init__(self, dim: int, kernel: int, causal: bool) -> None:
@@ -60,8 +63,17 @@ class ConformerBlock(TransformerBlock):
         return self.norm(x.add(self.drop(self.feed(x)), alpha=0.5))
 
 
+def _random_chunks(valid: Tensor, longest: int) -> Tensor:
+    """A size for each utterance, or its whole length. Drawn on the device, so a CUDA graph draws anew."""
+    draws = torch.rand(len(valid), 1, 1, 1, device=valid.device) / (1 - WHOLE_SHARE)
+    return torch.where(draws < 1, (draws * longest).long() + 1, valid.shape[1])
+
+
 class _Stack(nn.Module):
-    """A frame attends to those within `reach` of it, or at 0 to all."""
+    """A frame attends to those within `reach` of it, or at 0 to all.
+
+    With a `history` it can stream: it trains on random chunks, each of which sees so many frames before it.
+    """
 
     def __init__(
         self,
@@ -71,27 +83,66 @@ class _Stack(nn.Module):
         heads: int,
         layer_drop: float,
         reach: int,
+        history: int,
     ) -> None:
         super().__init__()
         self.front, self.blocks, self.norm = front, nn.ModuleList(blocks), norm
         self.output_dim, self.stride = front.out.out_features, front.stride
         self.head_size, self.layer_drop, self.reach = head_size(self.output_dim, heads), layer_drop, reach
+        self.history, self.streams = min(history, reach or history), history > 0
 
     def output_lengths(self, lengths: Tensor) -> Tensor:
         return lengths // self.stride
 
-    def forward(self, x: Tensor, lengths: Tensor, tap: Tap | None = None) -> tuple[Tensor, Tensor]:
-        """[B, T, F], [B] -> [B, T // stride, dim], [B]."""
-        x, lengths = self.front(x), self.output_lengths(lengths)
+    def start(self) -> list[Cache]:
+        """The caches of one stream that has heard nothing: the front's, then each block's."""
+        caches = [self.front.start() | {"heard": self.front.out.weight.new_zeros(1)}]
+        for block in self.blocks:
+            caches.append({})
+            for layer in block.modules():
+                if isinstance(layer, SelfAttention):
+                    caches[-1] |= layer.start(self.history)
+                elif isinstance(layer, Depthwise):
+                    caches[-1] |= layer.start()
+        return caches
+
+    def _mask(self, valid: Tensor, chunk: int, cache: Cache | None) -> Tensor:
+        """[B, T] -> [B, 1, T or 1, keys]. With a cache, the frames are one chunk after `history` keys."""
+        frames = keys = torch.arange(valid.shape[1], device=valid.device)
+        mask = valid[:, None, None]
+        if cache is not None:
+            keys = torch.arange(-self.history, valid.shape[1], device=valid.device)
+            mask = torch.cat([keys[: self.history] >= -cache["heard"][:, None], valid], 1)[:, None, None]
+            cache["heard"] = (cache["heard"] + valid.shape[1]).clamp(max=self.history)
+        elif chunk or (self.training and self.history):
+            size = chunk or _random_chunks(valid, LONGEST_CHUNK // self.stride)
+            ahead = keys - (frames[:, None] - frames[:, None] % size)  # Of the start of the frame's chunk.
+            mask = mask & (ahead >= -self.history) & (ahead < size) | (frames[:, None] == keys)
+        if self.reach:
+            distance = (frames[:, None] - keys).abs()
+            mask = mask & (distance <= self.reach) | (distance == 0)
+        return mask
+
+    def forward(
+        self,
+        x: Tensor,
+        lengths: Tensor,
+        tap: Tap | None = None,
+        chunk: int = 0,
+        caches: list[Cache] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """[B, T, F], [B] -> [B, T // stride, dim], [B].
+
+        `chunk` gives what a stream would, which feeds so many frames at a time with its `caches`.
+        """
+        first, *rest = caches or [None] * (len(self.blocks) + 1)
+        x, lengths = self.front(x, first), self.output_lengths(lengths)
         # An empty utterance keeps one key, so that its softmax stays finite.
         valid = valid_frames(lengths.clamp(min=1), x.shape[1])
-        frames = torch.arange(x.shape[1], device=x.device)
-        by, mask = rotation(frames, self.head_size), valid[:, None, None]
-        if self.reach:
-            distance = (frames[:, None] - frames).abs()
-            mask = mask & (distance <= self.reach) | (distance == 0)
-        for done, block in enumerate(self.blocks, 1):
-            y = block(x, by, mask, valid, None)
+        mask = self._mask(valid, chunk, first)
+        by = rotation(torch.arange(mask.shape[3], device=x.device), self.head_size)
+        for done, (block, cache) in enumerate(zip(self.blocks, rest, strict=True), 1):
+            y = block(x, by, mask, valid, cache)
             if self.training and self.layer_drop:
                 # Dropped per utterance: every weight gets a gradient, which ranks need to stay in step.
                 y = torch.where(torch.rand(len(x), 1, 1, device=x.device) < self.layer_drop, x, y)
@@ -115,13 +166,13 @@ class Conformer(_Stack):
         dropout: float = 0.1,
         layer_drop: float = 0.0,
         reach: int = 0,
-        causal_convolution: bool = False,
+        history: int = 0,
     ) -> None:
         front = Subsampling(input_dim, dim, channels, stride, (3, 3))
         blocks: list[nn.Module] = [
-            self.block(dim, heads, ff, dropout, kernel, causal_convolution) for _ in range(layers)
+            self.block(dim, heads, ff, dropout, kernel, history > 0) for _ in range(layers)
         ]
-        super().__init__(front, blocks, nn.Identity(), heads, layer_drop, reach)
+        super().__init__(front, blocks, nn.Identity(), heads, layer_drop, reach, history)
 
 
 class Transformer(_Stack):
@@ -137,7 +188,8 @@ class Transformer(_Stack):
         dropout: float = 0.1,
         layer_drop: float = 0.0,
         reach: int = 0,
+        history: int = 0,
     ) -> None:
         front = Subsampling(input_dim, dim, channels, stride, (3, 3))
         blocks: list[nn.Module] = [TransformerBlock(dim, heads, ff, dropout) for _ in range(layers)]
-        super().__init__(front, blocks, nn.LayerNorm(dim), heads, layer_drop, reach)
+        super().__init__(front, blocks, nn.LayerNorm(dim), heads, layer_drop, reach, history)

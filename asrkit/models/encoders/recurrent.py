@@ -1,13 +1,14 @@
 """LSTM or GRU layers on a Deep Speech 2 style convolution front."""
 
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from asrkit.errors import unknown
 from asrkit.models.encoders.subsampling import Subsampling
-from asrkit.models.layers import Dropout, Tap, tapped
+from asrkit.models.layers import Cache, Dropout, Tap, tapped
 
 CELLS = {"lstm": nn.LSTM, "gru": nn.GRU}
 
@@ -23,12 +24,22 @@ class RecurrentBlock(nn.Module):
         self.out = nn.Linear(2 * dim if bidirectional else dim, dim)
         self.drop = Dropout(dropout)
 
-    def forward(self, x: Tensor, mirror: Tensor) -> Tensor:
+    def start(self) -> Cache:
+        names = ("hidden", "cell") if isinstance(self.ahead, nn.LSTM) else ("hidden",)
+        return {name: self.out.weight.new_zeros(1, self.out.out_features) for name in names}
+
+    def _resume(self, x: Tensor, cache: Cache) -> Tensor:
+        state = tuple(part[None] for part in cache.values())
+        y, state = self.ahead(x, state if "cell" in cache else state[0])
+        cache.update(zip(cache, torch.cat(state) if "cell" in cache else state, strict=True))
+        return y
+
+    def forward(self, x: Tensor, mirror: Tensor, cache: Cache | None = None) -> Tensor:
         """x is [B, T, D]; gathering by `mirror` reverses each utterance and leaves its padding last."""
         normed = self.norm(x)
         # cuDNN would autocast to float16 even under bfloat16, where small gradients are not scaled up.
         with torch.autocast("cuda", enabled=False) if x.is_cuda else nullcontext():
-            y = self.ahead(normed)[0]
+            y = self.ahead(normed)[0] if cache is None else self._resume(normed, cache)
             if self.back is not None:
                 y = torch.cat([y, self.back(normed.gather(1, mirror))[0].gather(1, mirror)], 2)
         return x + self.drop(self.out(y))
@@ -49,7 +60,7 @@ class Recurrent(nn.Module):
         super().__init__()
         if cell not in CELLS:
             raise unknown("cell", cell, CELLS)
-        self.output_dim, self.stride = dim, stride
+        self.output_dim, self.stride, self.streams = dim, stride, not bidirectional
         self.front = Subsampling(input_dim, dim, channels, stride, (5, 11))
         self.blocks = nn.ModuleList(RecurrentBlock(dim, cell, bidirectional, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(dim)
@@ -57,12 +68,25 @@ class Recurrent(nn.Module):
     def output_lengths(self, lengths: Tensor) -> Tensor:
         return lengths // self.stride
 
-    def forward(self, x: Tensor, lengths: Tensor, tap: Tap | None = None) -> tuple[Tensor, Tensor]:
-        """[B, T, F], [B] -> [B, T // stride, dim], [B]."""
-        x, lengths = self.front(x), self.output_lengths(lengths)
+    def start(self) -> list[Cache]:
+        """The caches of one stream that has heard nothing: the front's, then each block's."""
+        parts: list[Any] = [self.front, *self.blocks]
+        return [part.start() for part in parts]
+
+    def forward(
+        self,
+        x: Tensor,
+        lengths: Tensor,
+        tap: Tap | None = None,
+        chunk: int = 0,
+        caches: list[Cache] | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """[B, T, F], [B] -> [B, T // stride, dim], [B]. One way, `chunk` changes nothing."""
+        first, *rest = caches or [None] * (len(self.blocks) + 1)
+        x, lengths = self.front(x, first), self.output_lengths(lengths)
         frames = torch.arange(x.shape[1], device=x.device)
         mirror = torch.where(frames < lengths[:, None], lengths[:, None] - 1 - frames, frames)
-        for done, block in enumerate(self.blocks, 1):
-            x = block(x, mirror[..., None].expand_as(x))
+        for done, (block, cache) in enumerate(zip(self.blocks, rest, strict=True), 1):
+            x = block(x, mirror[..., None].expand_as(x), cache)
             x = tapped(x, self.norm, tap) if tap and done == (len(self.blocks) + 1) // 2 else x
         return self.norm(x), lengths

@@ -23,7 +23,7 @@ class Subsampling(nn.Module):
         super().__init__()
         if stride not in (2, 4, 8):
             raise UserError(f"the encoder's stride must be 2, 4 or 8, not {stride}")
-        self.stride = stride
+        self.input_dim, self.stride = input_dim, stride
         stages = 3 if stride == 8 else 2
         self.context = (2**stages - 1) * (kernel[0] - 1) + 1 - stride
         self.first = nn.Conv2d(1, channels, kernel, 2)
@@ -39,6 +39,9 @@ class Subsampling(nn.Module):
             raise UserError(f"{input_dim} features are too few for this encoder's convolutions")
         self.out = nn.Linear(channels * bands, dim)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def start(self) -> Cache:
+        return {"features": self.out.weight.new_zeros(1, self.context, self.input_dim)}
 
     def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
         """[B, T, F] -> [B, T // stride, dim], and at least one frame."""
