@@ -16,6 +16,7 @@ COMMANDS = {
     "prepare": "turn a corpus into a manifest, and report its health",
     "evaluate": "decode a corpus with a model, and report CER and WER",
     "transcribe": "print what is said in audio files",
+    "stream": "print what is said while the audio arrives",
     "align": "find when each word of a given text is said",
     "score": "compare hypotheses with references",
     "lm": "train a language model, or measure its perplexity",

@@ -1,7 +1,10 @@
 """A trained model, ready for use."""
 
+import ctypes
+import gc
 import logging
 import os
+import platform
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -21,6 +24,7 @@ from asrkit.errors import UserError, unknown
 from asrkit.infer import folder as store
 from asrkit.infer.pieces import Cutter, Piece
 from asrkit.infer.seams import join, join_frames, own_frames, place_words
+from asrkit.infer.stream import PAUSE, Stream, Streams
 from asrkit.models.model import Model
 from asrkit.search.alignment import Aligner, Alignment
 from asrkit.search.options import SearchOptions, fitting_searches
@@ -77,7 +81,7 @@ class Recognizer:
         base = {"name": search} if search else {"name": plainest, **self.default_search}
         needs_beam = any(changes.get(name) for name in ("lm", "neural_lm", "hotwords", "beam", "nbest"))
         if not search and needs_beam and base["name"] == "greedy":
-            base["name"] = others[0]
+            base["name"] = next(name for name in (plainest, *others) if name != "greedy")
         return SearchOptions().updated({**base, **changes})
 
     def searcher(self, options: SearchOptions) -> Searcher:
@@ -95,8 +99,8 @@ class Recognizer:
         # A second of audio takes wav2vec2 about 10 MB, and a CPU gains nothing from more of them at once.
         on_cpu = 30 if self.model.pretrained and self.model.ctc else 120
         budget = (batch_seconds or (on_cpu if self.device.type == "cpu" else 1000)) * self.model.sample_rate
-        # CTC can answer a noise with blanks, but a decoder alone would invent words for it.
-        cut = Cutter(self.model.sample_rate, self.model.longest_seconds, speech_only=self.model.ctc is None)
+        # Blanks can answer a noise, but a decoder alone would invent words for it.
+        cut = Cutter(self.model.sample_rate, self.model.longest_seconds, speech_only=not self.model.has_blank)
         waiting: list[tuple[Piece, np.ndarray]] = []
         held = 0
         for position, signal in enumerate(signals):
@@ -107,6 +111,8 @@ class Recognizer:
                 waiting.append((piece, samples))
                 held += len(samples)
                 if held >= 16 * budget:
+                    if self.model.pretrained:
+                        _release_memory()
                     yield from self._encode_sorted(waiting, budget)
                     held = 0
         yield from self._encode_sorted(waiting, budget)
@@ -157,7 +163,7 @@ class Recognizer:
     def alignments(self, batches: Iterable[Encoded], texts: Sequence[str]) -> Iterator[Alignment]:
         """Place each input's text in the encoder's output."""
         if (ctc := self.model.ctc) is None:
-            raise UserError("alignment needs a model with a CTC head, and this one has only a decoder")
+            raise UserError("alignment needs a model with a CTC head, and this one has none")
         step = self.model.frame_seconds
         aligner = Aligner(self.normalizer, self.tokenizer, step)
 
@@ -211,6 +217,14 @@ class Recognizer:
         alignments = list(self.alignments(self.encode(signals), texts))
         return alignments if several else alignments[0]
 
+    def stream(self, sample_rate: int | None = None, **settings: Any) -> Stream:
+        """Start recognising live audio, by default at the model's rate. The settings are those of `streams`."""
+        return self.streams(**settings).open(sample_rate)
+
+    def streams(self, chunk: float | None = None, pause: float = PAUSE, **search: Any) -> Streams:
+        """For streams that run as one batch, `chunk` seconds at a time. A `pause` ends an utterance."""
+        return Streams(self, self.options(**search), chunk, pause)
+
     def signal(self, audio: Audio, sample_rate: int | None = None) -> Iterator[np.ndarray]:
         """One channel at the model's rate, a block at a time."""
         if isinstance(audio, str | os.PathLike):
@@ -235,6 +249,13 @@ class Recognizer:
         store.write_folder(Path(folder), config, safetensors.torch.save(weights), self.tokenizer)
         if self.default_search:
             store.store_search(Path(folder), self.options())
+
+
+def _release_memory() -> None:
+    """Loading a large model leaves a copy in reference cycles, and its varied shapes riddle glibc's heap."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _by_input(

@@ -108,7 +108,9 @@ def doubts(aligner: Aligner, outputs: list[np.ndarray], texts: list[str]) -> Non
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("emissions", type=Path, help="of a model in letters, with the blank in column 0")
-    parser.add_argument("--hours", type=float, default=1.0, help="of the joined recording")
+    parser.add_argument(
+        "--hours", type=float, default=1.0, help="past the set's own length, a part is ambiguous"
+    )
     args = parser.parse_args()
     torch.set_num_threads(1)
     saved = Emissions.load(args.emissions)

@@ -32,8 +32,9 @@ def join(source: Corpus, minutes: float, file: Path) -> Corpus:
     """Write the utterances end to end, with nothing between them. They come back as segments of `file`."""
     segments, at = [], 0
     with soundfile.SoundFile(file, "w", RATE, 1, "PCM_16") as sound:
-        for number, utterance in enumerate(cycle(source)):
-            sound.write(samples := read_utterance(utterance, RATE).clip(-1, 1))
+        clips = cycle((each, read_utterance(each, RATE).clip(-1, 1)) for each in source)
+        for number, (utterance, samples) in enumerate(clips):
+            sound.write(samples)
             place = {"audio": str(file), "offset": at / RATE, "duration": len(samples) / RATE}
             segments.append(utterance._replace(id=str(number), channel=None, **place))
             if (at := at + len(samples)) >= minutes * 60 * RATE:
