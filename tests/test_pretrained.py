@@ -47,7 +47,7 @@ def encode(model, waveforms):
 
 
 def search(recognizer, waveforms, **options):
-    """Each n-best list. Beeps are not speech, so this goes past the detector that guards a decoder."""
+    """The n-best lists of one padded batch."""
     return recognizer.searcher(recognizer.options(**options))(*encode(recognizer.model, waveforms))
 
 

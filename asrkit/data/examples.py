@@ -85,7 +85,7 @@ class SpeechExamples:
                 samples = self.augmenter.change_speed(samples, speed)
             rows.append((self.augmenter.distort(samples, rng), labels, *self.augmenter.draw_masks(rng)))
         # A rank with nothing to do still runs a pass, of no weight, to stay in step with the others.
-        filler = (np.zeros(rate, np.float32), [], *self.augmenter.draw_masks(np.random.default_rng(0)))
+        filler: Any = (np.zeros(rate, np.float32), [], *self.augmenter.draw_masks(np.random.default_rng(0)))
         waveforms, targets, times, bands = zip(*(rows or [filler]), strict=True)
         batch: dict[str, Any] = {"empty": not rows, "skipped": skipped}
         batch["audio"], batch["lengths"] = padded(waveforms, np.float32)

@@ -1,5 +1,6 @@
 """A Hugging Face model as a recogniser: the same weights under our names, and the blank in column 0."""
 
+import gc
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -182,6 +183,7 @@ def convert(name: str, folder: Path, headless: bool = False) -> Recognizer:
     """In float32 on the CPU. `headless` admits an encoder that has never been taught to spell."""
     with quietly(), reading(Path(name)):
         config = architecture(read_json(folder, "config.json"))
-        if config["model_type"] == "whisper":
-            return _whisper(name, folder, config)
-        return _ctc(name, folder, config, headless)
+        whisper = config["model_type"] == "whisper"
+        recognizer = _whisper(name, folder, config) if whisper else _ctc(name, folder, config, headless)
+    gc.collect()  # transformers' own copy of the network is held by a cycle.
+    return recognizer

@@ -19,7 +19,7 @@ def describe_search(options: SearchOptions) -> str:
     names += ["lm", "alpha", "beta"] * bool(options.lm) + ["neural_lm", "neural_weight"] * bool(
         options.neural_lm
     )
-    names += ["language"] * bool(options.language)
+    names += ["language"] * bool(options.language) + ["task"] * bool(options.task)
     return " ".join(
         [f"search={options.name}", *(f"search.{name}={getattr(options, name)}" for name in names)]
     )

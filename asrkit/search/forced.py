@@ -44,8 +44,12 @@ def attended_words(
     tokens: list[int],
     vocabulary: Vocabulary,
     frame_seconds: float,
+    reach: float = 0.0,
 ) -> list[Word]:
-    """Words where the decoder looked in the first `frames` of [T, D], each as sure as its weakest token."""
+    """Words where the decoder looked in the first `frames` of [T, D], each as sure as its weakest token.
+
+    A look is only a moment, so a word also takes up to `reach` seconds of the gap on each side.
+    """
     if not tokens:
         return []
     weights: list[Tensor] = []
@@ -57,13 +61,12 @@ def attended_words(
     split = -(-len(tokens) // frames)  # Every token needs a frame, or a part of one, to itself.
     places = _rising_path(np.log(looks + 1e-6).repeat(split, 1))
     tick = frame_seconds / split
+    moments = np.array(places) * tick
+    halfway = np.r_[0, (moments[:-1] + tick + moments[1:]) / 2, frames * frame_seconds]
+    starts = np.maximum(moments - reach, halfway[:-1]).round(6).tolist()
+    ends = np.minimum(moments + tick + reach, halfway[1:]).round(6).tolist()
     return [
-        Word(
-            word,
-            round(places[first] * tick, 6),
-            round((places[last] + 1) * tick, 6),
-            min(sure[first : last + 1]),
-        )
+        Word(word, starts[first], ends[last], min(sure[first : last + 1]))
         for word, first, last in vocabulary.words(tokens)
     ]
 
