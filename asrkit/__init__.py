@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from asrkit.infer.loading import load
     from asrkit.infer.recognizer import Recognizer
     from asrkit.kernels.ctc import ctc_loss
+    from asrkit.kernels.rnnt import rnnt_loss
     from asrkit.search.ctc_decoder import CtcDecoder
 
-__all__ = ["CtcDecoder", "Recognizer", "UserError", "ctc_loss", "load"]
+__all__ = ["CtcDecoder", "Recognizer", "UserError", "ctc_loss", "load", "rnnt_loss"]
 
 # Imported on first use, so that commands which need no torch start at once.
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "Recognizer": "asrkit.infer.recognizer",
     "ctc_loss": "asrkit.kernels.ctc",
     "load": "asrkit.infer.loading",
+    "rnnt_loss": "asrkit.kernels.rnnt",
 }
 
 

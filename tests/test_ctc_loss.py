@@ -198,7 +198,7 @@ def test_triton_equals_torch(triton_loss, shape, scale, dtype, tolerance):
 
 
 def test_triton_answers_unchecked_bad_values_with_nan(triton_loss, monkeypatch):
-    monkeypatch.setattr(ctc, "_check_values", lambda *arguments: None)
+    monkeypatch.setattr(ctc, "check_labels", lambda *arguments: None)
     targets = [[1, 2], [1, 10**12], [-(10**12), 1], [1, 0], *[[1, 2]] * 4]
     input_lengths, target_lengths = [4, 4, 4, 4, 10**12, -1, 4, 4], [2, 2, 2, 2, 2, 2, 10**12, -1]
     losses, gradient = with_gradient(

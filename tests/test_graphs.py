@@ -32,7 +32,7 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(graphs, "Recording", recorded.Recording)
     # Numba's kernels are no operators, so torch's loss takes their place.
     monkeypatch.setattr(ctc, "_kernels", lambda logits: None)
-    monkeypatch.setattr(ctc, "_check_values", lambda *_: None)
+    monkeypatch.setattr(ctc, "check_labels", lambda *_: None)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu, id="gpu")])
@@ -179,7 +179,7 @@ def test_the_step_reads_nothing_back_to_the_host(kind, monkeypatch):
     for kernel in ("_log_softmax", "_sweep", "_gradient"):
         monkeypatch.setattr(cuda, kernel, MagicMock())
     monkeypatch.setattr(ctc, "_kernels", lambda logits: cuda)
-    monkeypatch.setattr(ctc, "_check_values", lambda *_: None)  # It is left out for CUDA tensors.
+    monkeypatch.setattr(ctc, "check_labels", lambda *_: None)  # It is left out for CUDA tensors.
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     monkeypatch.setattr(torch.nn.utils.clip_grad, "_has_foreach_support", lambda *_: True)
     monkeypatch.setattr(torch.nn.utils.clip_grad, "_device_has_foreach_support", lambda *_: True)

@@ -65,7 +65,7 @@ from asrkit.kernels import ctc
 
 test_memory.pretend_a_gpu(pytest.MonkeyPatch(), 2.6 * 16000 if os.environ.get("LOCAL_RANK") == "1" else 1e9)
 module.use_triton, graphs.Recording = lambda: True, recorded.Recording
-ctc._kernels = ctc._check_values = lambda *_: None
+ctc._kernels = ctc.check_labels = lambda *_: None
 main(sys.argv[1:])
 """
 

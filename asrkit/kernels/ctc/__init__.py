@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from asrkit.errors import UserError
 from asrkit.kernels import use_triton
+from asrkit.kernels.labels import blank_column, check_labels, label_tensors
 
 
 def ctc_loss(
@@ -29,18 +30,12 @@ def ctc_loss(
     if not isinstance(logits, Tensor) or logits.ndim != 3 or not logits.is_floating_point():
         raise UserError("ctc_loss: logits must be a floating-point tensor of shape [batch, frames, columns]")
     batch, frames, columns = logits.shape
-    if not -columns <= blank < columns:
-        raise UserError(f"ctc_loss: blank={blank} is outside the {columns} columns of the logits")
-    blank %= columns
-    integers = [
-        _integers("targets", targets, 2, batch),
-        _integers("input_lengths", input_lengths, 1, batch),
-        _integers("target_lengths", target_lengths, 1, batch),
-    ]
+    blank = blank_column("ctc_loss", blank, columns)
+    integers = label_tensors("ctc_loss", batch, targets, input_lengths, target_lengths)
     kernels = _kernels(logits)
     # Looking at values that are on the GPU would stall it, so the Triton kernels guard themselves.
     if not (kernels and logits.is_cuda and any(values.is_cuda for values in integers)):
-        _check_values(integers, frames, columns, blank)
+        check_labels("ctc_loss", integers, frames, columns, blank)
     targets, input_lengths, target_lengths = (values.to(logits.device) for values in integers)
 
     if kernels is None:
@@ -62,32 +57,6 @@ def _kernels(logits: Tensor) -> ModuleType | None:
     if logits.is_cuda and use_triton() and logits.dtype != torch.float64:
         return import_module("asrkit.kernels.ctc.cuda")
     return None
-
-
-def _integers(name: str, values: Any, ndim: int, batch: int) -> Tensor:
-    wanted = f"ctc_loss: {name} must be integers of shape [{batch}{', labels' * (ndim - 1)}]"
-    try:
-        values = torch.as_tensor(values)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise UserError(f"{wanted}: {error}") from None
-    if values.ndim != ndim or len(values) != batch or (values.is_floating_point() and values.numel()):
-        raise UserError(f"{wanted}, not {values.dtype} of shape {list(values.shape)}")
-    return values.long().contiguous()
-
-
-def _check_values(integers: list[Tensor], frames: int, columns: int, blank: int) -> None:
-    # In NumPy, because these arrays are too small to be worth waking torch's threads.
-    labels, heard, spelled = (tensor.cpu().numpy() for tensor in integers)
-    for name, lengths, most in ("input_lengths", heard, frames), ("target_lengths", spelled, labels.shape[1]):
-        for row in ((lengths < 0) | (lengths > most)).nonzero()[0]:
-            raise UserError(f"ctc_loss: {name}[{row}] is {lengths[row]}, outside 0 to {most}")
-    rows, places = ((labels < 0) | (labels >= columns) | (labels == blank)).nonzero()
-    for bad in (places < spelled[rows]).nonzero()[0]:
-        row, place = rows[bad], places[bad]
-        raise UserError(
-            f"ctc_loss: targets[{row}, {place}] is {labels[row, place]}, but a label is one of the "
-            f"{columns} columns other than the blank ({blank})"
-        )
 
 
 class _Loss(torch.autograd.Function):
