@@ -50,7 +50,7 @@ def read_rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def untrained(kind="conformer", ctc=None, attention=0.7, **encoder):
+def untrained(kind="conformer", ctc=None, attention=0.7, transducer=0.0, **encoder):
     torch.manual_seed(0)
     tokenizer = build_tokenizer("char", ["ab c"])
     config = {
@@ -59,6 +59,7 @@ def untrained(kind="conformer", ctc=None, attention=0.7, **encoder):
         "heads": {
             "ctc": {"weight": 1 - attention, **(ctc or {})},
             "attention": {"weight": attention, "layers": 1, "ff": 32},
+            "transducer": {"weight": transducer, "dim": 16},
         },
     }
     return Recognizer(Model(config, len(tokenizer)).eval(), Normalizer(), tokenizer)

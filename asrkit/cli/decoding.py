@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from asrkit.infer.recognizer import Recognizer
 
 EPILOG = (
-    "settings: search=greedy|beam|attention|rescore|joint, search.beam=10, search.lm=lm.arpa, "
+    "settings: search=greedy|beam|attention|rescore|joint|transducer, search.beam=10, search.lm=lm.arpa, "
     "search.alpha=0.5, search.beta=1, search.hotwords=FILE, search.language=NAME, device=cpu, "
     "dtype=float32, chunk=0.32, and more in docs/searches.md"
 )

@@ -16,6 +16,7 @@ from asrkit.models.encoders.recurrent import Recurrent
 from asrkit.models.frontend import LogMel
 from asrkit.models.heads.attention import AttentionHead
 from asrkit.models.heads.ctc import CtcHead
+from asrkit.models.heads.transducer import TransducerHead
 from asrkit.models.pretrained.wav2vec2 import Convolutions, Wav2Vec2
 from asrkit.models.pretrained.whisper import WhisperEncoder, WhisperHead, WhisperMel
 
@@ -29,7 +30,7 @@ ENCODERS = {
     "wav2vec2": Wav2Vec2,
     "whisper": WhisperEncoder,
 }
-HEADS = {"ctc": CtcHead, "attention": AttentionHead, "whisper": WhisperHead}
+HEADS = {"ctc": CtcHead, "attention": AttentionHead, "transducer": TransducerHead, "whisper": WhisperHead}
 
 PRETRAINED = ("wav2vec2", "whisper")
 # For a model whose config does not say what it has heard.
@@ -85,8 +86,17 @@ class Model(nn.Module):
         return getattr(self.heads, "ctc", None)
 
     @property
+    def transducer(self) -> TransducerHead | None:
+        return getattr(self.heads, "transducer", None)
+
+    @property
     def whisper(self) -> WhisperHead | None:
         return getattr(self.heads, "whisper", None)
+
+    @property
+    def has_blank(self) -> bool:
+        """Whether a head goes frame by frame: it can write nothing, and only so much in each."""
+        return bool(self.ctc or self.transducer)
 
     @property
     def sample_rate(self) -> int:
@@ -134,6 +144,8 @@ class Model(nn.Module):
         # Four bytes a value, and as much again for what lies between layers, the heads and the gradients.
         if self.whisper:  # It took a whole window, and its logits go by labels, not frames.
             return 8.0 * (sum(sizes) + self.whisper.most_labels * self.vocab_size / 2) / self.longest_seconds
+        if head := self.transducer:
+            sizes.append(encoded.shape[1] * head.band * (self.vocab_size + head.output.in_features))
         return 8.0 * (sum(sizes) + 2 * encoded.shape[1] * self.vocab_size)
 
     def chunk_frames(self, seconds: float) -> int:

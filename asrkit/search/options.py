@@ -7,8 +7,9 @@ from typing import Any
 
 from asrkit.errors import UserError, unknown
 
-# The heads that each search needs.
+# The heads that each search needs. A model starts out with the first that fits it.
 SEARCHES = {
+    "transducer": ("transducer",),
     "greedy": ("ctc",),
     "beam": ("ctc",),
     "attention": ("attention",),
@@ -41,8 +42,8 @@ class SearchOptions:
         if not isinstance(self.name, str) or self.name not in SEARCHES:
             raise unknown("search", self.name, SEARCHES)
         for name, low, high in [
-            # The decoder's work grows with the square of its beam.
-            ("beam", 1, 1000 if "attention" in SEARCHES[self.name] else 100_000),
+            # A decoder's work grows with the square of its beam.
+            ("beam", 1, 100_000 if SEARCHES[self.name] == ("ctc",) else 1000),
             ("nbest", 1, 1000),
             ("min_labels", 0, 100_000),
             ("max_labels", 1, 100_000),

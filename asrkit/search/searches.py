@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from asrkit.errors import UserError
 from asrkit.kernels import use_triton
+from asrkit.lm.fusion import Fusion
 from asrkit.lm.neural import NeuralLm, load_neural_lm
 from asrkit.models.layers import valid_frames
 from asrkit.search.ctc_decoder import CtcDecoder
@@ -29,6 +30,7 @@ from asrkit.search.scorers.lexical import lexical_scorers
 from asrkit.search.scorers.neural import AttentionScorer, NeuralLmScorer
 from asrkit.search.scorers.whisper import WhisperScorer
 from asrkit.search.timing import align_words
+from asrkit.search.transducer import TransducerSearch
 from asrkit.text.vocabulary import Vocabulary
 
 # Hypotheses searched at once, which bounds memory whatever the batch and the beam.
@@ -93,9 +95,13 @@ class Searcher:
         names = ("lm", "alpha", "beta", "lm_unit", "hotwords", "hotword_weight")
         lexical = {name: value for name in names if (value := getattr(options, name)) is not None}
         self.lexical: dict[str, Scorer] = {}
-        if options.name not in ("attention", "joint"):
-            rescored = options.name == "rescore" or self.neural_lm is not None
-            nbest = options.beam if rescored else options.nbest
+        nbest = options.beam if options.name == "rescore" or self.neural_lm is not None else options.nbest
+        if options.name == "transducer":
+            fusion = Fusion(vocabulary, **lexical)
+            self.transducer = TransducerSearch(
+                self.heads["transducer"], vocabulary, frame_seconds, fusion, self.banned, options.beam, nbest
+            )
+        elif options.name not in ("attention", "joint"):
             self.decoder = CtcDecoder(
                 vocabulary, beam=options.beam, nbest=nbest, frame_seconds=frame_seconds, **lexical
             )
@@ -120,6 +126,13 @@ class Searcher:
             results.update(zip(group, lists, strict=True))
         return [results[i] for i in range(len(frames))]
 
+    def ctc_log_probs(self, encoded: Tensor) -> Tensor:
+        """[B, T, D] -> [B, T, V], over the allowed columns."""
+        log_probs = self.heads["ctc"].log_probs(encoded)
+        if len(self.banned):
+            log_probs = log_probs.index_fill_(2, self.banned, -torch.inf).log_softmax(2)
+        return log_probs
+
     def _search(self, encoded: Tensor, frames: list[int]) -> list[list[Hypothesis]]:
         name, lengths = self.options.name, torch.tensor(frames, device=self.device)
         if not encoded.shape[1]:
@@ -132,9 +145,11 @@ class Searcher:
                 "the encoder's output is not finite: the model's weights or the audio are damaged"
             )
 
-        log_probs = self.heads["ctc"].log_probs(encoded) if "ctc" in self.heads else None
-        if log_probs is not None and len(self.banned):
-            log_probs = log_probs.index_fill_(2, self.banned, -torch.inf).log_softmax(2)
+        if name == "transducer":
+            states = [self.transducer.start() for _ in frames]
+            self.transducer.push(states, encoded, frames)
+            return self._rescored([self.transducer.finish(state) for state in states], encoded, lengths)
+        log_probs = self.ctc_log_probs(encoded) if "ctc" in self.heads else None
         if log_probs is None or name in ("attention", "joint"):
             lists = self._label_search(encoded, lengths, log_probs)
             self._add_words(lists, encoded, frames, log_probs)
@@ -167,19 +182,19 @@ class Searcher:
     def _rescored(
         self, lists: list[list[Hypothesis]], encoded: Tensor, lengths: Tensor
     ) -> list[list[Hypothesis]]:
-        """The CTC beam's lists in the order that the attention decoder and the neural LM give them."""
+        """A frame-wise search's lists in the order that the attention decoder and the neural LM give them."""
         options, parts = self.options, {}
-        ctc_weight = options.ctc_weight if options.name == "rescore" else 1.0
         if options.name == "rescore":
             scores = attention_scores(self.heads["attention"], encoded, lengths, lists).sum(2)
-            parts["attention"] = (scores * (1 - ctc_weight)).tolist()
+            parts["attention"] = (scores * (1 - options.ctc_weight)).tolist()
         if self.neural_lm is not None:
             parts["neural_lm"] = (lm_scores(self.neural_lm, lists) * options.neural_weight).tolist()
         if not parts:
             return lists
         for i, nbest in enumerate(lists):
             for k, hypothesis in enumerate(nbest):
-                hypothesis.scores["ctc"] *= ctc_weight
+                if options.name == "rescore":
+                    hypothesis.scores["ctc"] *= options.ctc_weight
                 hypothesis.scores.update({name: table[i][k] for name, table in parts.items()})
                 hypothesis.score = sum(hypothesis.scores.values())
         return [sorted(nbest, key=lambda hypothesis: -hypothesis.score)[: options.nbest] for nbest in lists]

@@ -85,9 +85,12 @@ def make_model(settings: Settings, tokenizer: Tokenizer) -> Model:
         wanted = inspect.signature(builder).parameters
         encoder = {name: value for name, value in encoder.items() if name in wanted or name not in inherited}
         encoder["type"] = encoder.pop("_target_")
-    heads: dict[str, Any] = {"ctc": {"weight": options["ctc_weight"], **options["ctc"]}}
-    if options["ctc_weight"] < 1:
-        heads["attention"] = {"weight": 1 - options["ctc_weight"], **options["decoder"]}
+    rest = 1 - options["transducer_weight"]
+    heads: dict[str, Any] = {"ctc": {"weight": rest * options["ctc_weight"], **options["ctc"]}}
+    if weight := rest * (1 - options["ctc_weight"]):
+        heads["attention"] = {"weight": weight, **options["decoder"]}
+    if weight := options["transducer_weight"]:
+        heads["transducer"] = {"weight": weight, **options["transducer"]}
     lm = None
     if options["fusion_lm"]:
         if "attention" not in heads:

@@ -61,7 +61,7 @@ class Chooser:
         model, size = self.settings["model"], self._size
         if model["encoder"].get("type") == "recurrent":
             size["layers"] = min(size["layers"] - 1, 5)
-        self.fill("model", {"ctc_weight": 0.3})
+        self.fill("model", {"ctc_weight": 0.3, "transducer_weight": 0.0})
         intermediate = 0.0 if "_target_" in model["encoder"] else 0.3
         self.fill("model.ctc", {"intermediate": intermediate, "self_condition": False, "consistency": 0.0})
         # A stream cannot know its own mean in advance.
@@ -77,6 +77,10 @@ class Chooser:
         self.fill("model.encoder", {**size, **shape})
         if model["ctc_weight"] < 1:
             self.fill("model.decoder", {"layers": size["decoder"], "dropout": 0.1, **shape})
+        if model["transducer_weight"]:
+            # A small joiner can afford the wider band that letters, which come in bursts, are better with.
+            joiner = {"dim": dim, "band": 8} if dim < 256 else {"dim": 512, "band": 5}
+            self.fill("model.transducer", {"predictor": "stateless", "context": 4, "dropout": 0.1, **joiner})
 
     def batch(self) -> None:
         """Small steps learn most from a little data; a GPU needs larger ones to be busy."""

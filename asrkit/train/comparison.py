@@ -37,7 +37,7 @@ def _candidates(recognizer: Recognizer, settings: Settings, lm: str | None) -> d
         rows[name] = recognizer.options(
             name, **{key: value for key, value in given.items() if key not in ignored}
         )
-        if lm and name != "greedy" and (name in ("beam", fitting[-1]) or asked != "all"):
+        if lm and name != "greedy" and (name in ("transducer", "beam", fitting[-1]) or asked != "all"):
             rows[f"{name}+lm"] = rows[name].updated({"lm": lm})
     return rows
 

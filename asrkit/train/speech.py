@@ -75,7 +75,7 @@ def _one_voice(leads: bool) -> Iterator[None]:
 def _too_dense(survey: Survey, tokenizer: Tokenizer, model: Model) -> dict[int, str]:
     if model.whisper:
         return survey.too_wordy(tokenizer, model.whisper.most_labels)
-    return survey.too_dense(tokenizer, model.output_lengths, model.sample_rate) if model.ctc else {}
+    return survey.too_dense(tokenizer, model.output_lengths, model.sample_rate) if model.has_blank else {}
 
 
 class Training:
@@ -146,7 +146,7 @@ class Training:
         augmenter = build.make_augmenter(settings["augment"], model)
         saving = _CHECKPOINTING_SAVES if settings["model"].get("gradient_checkpointing") else 1
         chooser.machine(model.training_bytes_per_second() * augmenter.views / saving)
-        frames_for = model.output_lengths if "ctc" in model.heads else None
+        frames_for = model.output_lengths if model.has_blank else None
         window = model.longest_seconds * model.sample_rate if model.whisper else np.inf
         self.examples = SpeechExamples(
             corpus,

@@ -17,7 +17,11 @@ def inherit_settings(source: Recognizer, chooser: Chooser) -> None:
     if "_target_" not in model["encoder"] and model["encoder"]["type"] != config["encoder"]["type"]:
         log.info(f"taking the {config['encoder']['type']} encoder of {chooser.settings['init']}")
         model["encoder"] = dict(config["encoder"])
-    chooser.fill("model", {"ctc_weight": config["heads"]["ctc"]["weight"]})
+    transducer = config["heads"].get("transducer", {"weight": 0.0})
+    chooser.fill("model", {"transducer_weight": transducer["weight"]})
+    chooser.fill("model.transducer", transducer)
+    if rest := 1 - transducer["weight"]:
+        chooser.fill("model", {"ctc_weight": round(config["heads"]["ctc"]["weight"] / rest, 9)})
     chooser.fill("model.ctc", config["heads"]["ctc"])
     chooser.fill("model.frontend", config["frontend"])
     chooser.fill("model.encoder", config["encoder"])

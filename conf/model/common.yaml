@@ -1,5 +1,6 @@
 # What every model shares. It has no encoder, so it is a base for others.
 ctc_weight: auto  # λ in λ·CTC + (1−λ)·attention
+transducer_weight: auto  # the transducer's share of the loss; λ divides the rest
 fusion_lm: null   # a neural LM to fuse into the attention decoder
 ctc:
   intermediate: auto    # InterCTC: the share of the CTC loss that is taken at the middle block
@@ -16,3 +17,9 @@ decoder:
   ff: auto
   dropout: auto
   smoothing: 0.1
+transducer:
+  dim: auto        # of the prediction network and the joiner
+  predictor: auto  # stateless or lstm
+  context: auto    # the labels that a stateless one sees
+  band: auto       # the labels that training joins with each frame
+  dropout: auto
