@@ -62,10 +62,10 @@ def test_loss_and_gradient_equal_enumeration(loss, scale):
     torch.testing.assert_close(ours, exact, rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("blank", [0, -1])
-def test_loss_and_gradient_equal_torchaudios(loss, blank):
-    rest = labels(12, 35, 9)
-    logits = torch.randn(4, 12, 36, 9)
+@pytest.mark.parametrize(("blank", "length"), [(0, 35), (-1, 3)])
+def test_loss_and_gradient_equal_torchaudios(loss, blank, length):
+    rest = labels(12, length, 9)
+    logits = torch.randn(4, 12, length + 1, 9)
 
     def theirs(x):
         return torchaudio.functional.rnnt_loss(x, *(each.int() for each in rest), blank, reduction="none")

@@ -27,11 +27,12 @@ def bench(name, *arguments):
 
 def parts(args):
     """Each part's name, its share of the time, its command, and ASRKIT_TRITON."""
-    yield "CTC loss, checked", 1, tests("tests/test_ctc_loss.py"), "0"
+    yield "losses, checked", 1, tests("tests/test_ctc_loss.py", "tests/test_rnnt_loss.py"), "0"
     searches = sorted(str(file) for file in ROOT.glob("tests/test_*.py") if file.name != "test_graphs.py")
     yield "prefix scorer and searches, checked", 1, tests(*searches, "-k", "gpu or cuda"), "0"
     yield "graphed step, checked and soaked", 3, tests("tests/test_graphs.py", "-k", "gpu"), "0"
     yield "CTC loss, timed", 1, bench("ctc_loss", "--dtypes", "bfloat16"), "1"
+    yield "transducer loss, timed", 0.5, bench("rnnt"), "1"
     yield "graphed search, timed", 1.5, bench("joint_search"), "1"
     if args.emissions:
         yield "CTC beam, timed", 1, bench("ctc_beam", args.emissions.resolve(), args.lm.resolve()), "1"
