@@ -3,6 +3,7 @@ defaults:
   - _self_
   - model: conformer
   - recipe: null
+  - optional tuned: ${recipe}_${model}  # what suits only that pair
 
 run_dir: auto     # exp/NAME-HASH: the same command finds the same folder
 seed: 0

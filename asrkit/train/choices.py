@@ -12,12 +12,12 @@ from asrkit.train.settings import Settings
 
 # Up to so many hours of speech. A CPU stops at the second row, since larger models would take it weeks.
 # On little data, an encoder that sees far learns the sentences by heart instead of the sounds.
-_COLUMNS = ("dim", "layers", "kernel", "reach", "channels", "decoder", "lr")
+_COLUMNS = ("dim", "layers", "kernel", "reach", "channels", "decoder", "dropout", "lr")
 _SIZES = {
-    3: (128, 4, 7, 3, 32, 1, 4e-3),
-    20: (192, 8, 15, 16, 32, 2, 3e-3),
-    500: (256, 12, 31, 0, 128, 6, 2e-3),
-    math.inf: (512, 12, 31, 0, 256, 6, 1e-3),
+    3: (128, 4, 7, 3, 32, 1, 0.0, 4e-3),
+    20: (192, 8, 15, 16, 32, 2, 0.1, 3e-3),
+    500: (256, 12, 31, 0, 128, 6, 0.1, 2e-3),
+    math.inf: (512, 12, 31, 0, 256, 6, 0.1, 1e-3),
 }
 _LEAST_STEPS = 1500
 _LARGE_ALPHABET = 500  # Chinese and the like, whose characters are already the size of subwords.
@@ -67,7 +67,7 @@ class Chooser:
         # A stream cannot know its own mean in advance.
         streams = model["encoder"].get("history") or model["encoder"].get("bidirectional") is False
         self.fill("model.frontend", {"sample_rate": 16000, "mels": 80, "center": not streams})
-        self.fill("model.encoder", {"dim": size["dim"], "stride": 4, "dropout": 0.1})
+        self.fill("model.encoder", {"dim": size["dim"], "stride": 4})
         dim = model["encoder"].get("dim")
         dim = dim if isinstance(dim, int) else size["dim"]
         shape = {
@@ -97,7 +97,7 @@ class Chooser:
         )
         self.fill("optim", {"lr": lr})
         epochs = (
-            50 / max(self.hours, 1) ** 0.4 if self.device.type == "cpu" else 70 if self.hours < 500 else 40
+            35 / max(self.hours, 1) ** 0.4 if self.device.type == "cpu" else 70 if self.hours < 500 else 40
         )
         epochs = max(epochs, 5, min(_LEAST_STEPS / steps_per_epoch, 300))
         self.fill("trainer", {"max_epochs": round(epochs / (2 if self.settings["init"] else 1))})

@@ -5,4 +5,4 @@ data:
   dev: ${package:demo/dev.jsonl}
   test: ${package:demo/test.jsonl}
 trainer:
-  max_epochs: 15
+  max_epochs: 12
