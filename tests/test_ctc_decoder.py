@@ -113,6 +113,11 @@ def test_the_default_beam_finds_what_an_exact_search_finds(lm_of):
     assert sum(best(x, **options).text == best(x, beam=20_000, **options).text for x in cases) >= 38
 
 
+def test_a_margin_rules_out_unlikely_tokens(lm_of):
+    x, lm = spoken("the c", {"o": 0.8, "a": 0.2}, "t sat"), lm_of(SENTENCES)
+    assert [best(x, lm=lm, margin=margin).text for margin in (1, 2)] == ["the cot sat", "the cat sat"]
+
+
 def test_a_long_utterances_score_is_nearly_its_ctc_probability():
     log_probs = spoken(*[{"a": 0.5, "b": 0.3, "c": 0.2}, " "] * 1500)
     h = best(log_probs)
@@ -202,7 +207,15 @@ def test_bad_output_is_refused():
 
 @pytest.mark.parametrize(
     "option",
-    [{"beam": 0}, {"beam": 2.5}, {"nbest": 0}, {"alpha": math.nan}, {"blank": 99}, {"hotwords": [1]}],
+    [
+        {"beam": 0},
+        {"beam": 2.5},
+        {"nbest": 0},
+        {"alpha": math.nan},
+        {"blank": 99},
+        {"hotwords": [1]},
+        {"margin": 0},
+    ],
 )
 def test_bad_settings_are_refused(option):
     with pytest.raises(UserError, match=next(iter(option))):

@@ -17,6 +17,7 @@ ROOT, ABSENT = 0, -1
 NODE = np.dtype([("parent", "i4"), ("symbol", "i4"), ("link", "i4"), ("score", "f4"), ("rest", "f4")])
 MAX_NODES = 1_300_000_000  # With their free rows, they can still be numbered in 31 bits.
 SEED = 0x6A09E667F3BCC909  # The hash of nothing. A small one could cancel a first symbol.
+MULTIPLIER = 0x2545F4914F6CDD1D
 
 # Numba's stubs lack these options. Its cache watches only a kernel's own file: after editing a helper,
 # touch the files that call it.
@@ -36,7 +37,7 @@ def new_table(nodes: int, direct: int = 0) -> np.ndarray:
 @helper
 def mix(hashed: int, symbol: int) -> np.int64:
     """A hash, one symbol on. The product is unsigned because the compiler assumes signed ones never wrap."""
-    return np.int64(np.uint64(hashed ^ (hashed >> 29) ^ symbol) * np.uint64(0x2545F4914F6CDD1D))
+    return np.int64(np.uint64(hashed ^ (hashed >> 29) ^ symbol) * np.uint64(MULTIPLIER))
 
 
 @helper

@@ -25,8 +25,9 @@ UNKNOWN_COST, SPELLING_SHARE = 2.0, 0.25
 _GLUED = -17.0  # Under a small model it costs two of the rarest words, down to this, so gluing gains nothing.
 PARTS = ("lm", "length", "unknown", "hotwords")
 END = -1  # The token that ends the sentence.
-_NONE, _WORD, _CHAR, _TOKEN = range(4)
-_SPACE = ord(" ") + 1
+NONE, WORD, CHAR, TOKEN = range(4)
+SPACE = ord(" ") + 1
+WORD_END = 1 << MASK_BITS  # Beside the bits for letters.
 
 STATE = np.dtype(
     [
@@ -102,9 +103,7 @@ class Fusion:
                         absent = units.space if spelling == " " else unknown
                         letters["unit"][start] = units.ids.get(case(token), absent)
             values = {
-                "kind": {"word": _WORD, "char": _CHAR, "token": _TOKEN}[units.kind]
-                if alpha or beta
-                else _NONE,
+                "kind": {"word": WORD, "char": CHAR, "token": TOKEN}[units.kind] if alpha or beta else NONE,
                 "end": end,
                 "unknown": unknown,
                 "space": units.space,
@@ -144,20 +143,20 @@ class Fusion:
         # About the most that a token multiplies a probability by: inside a word, and anywhere.
         lent = max(values["hotword_weight"], 0) * self.biased / 4
         anywhere = math.exp(max(values["beta"], 0) + 2 * values["alpha"] + lent)
-        self.reach = math.exp(lent) if values["kind"] in (_NONE, _WORD) else anywhere, anywhere
+        self.reach = math.exp(lent) if values["kind"] in (NONE, WORD) else anywhere, anywhere
         self.lift = 2 * lent  # How much less likely a token may be and still start a hotword.
         self.start = np.zeros(1, STATE)
         self.start["context"], self.start["letters"] = self._context, -1
         table = self.tables.hotwords
-        first = np.flatnonzero((table["symbol"] == _SPACE) & (table["parent"] == ROOT))
+        first = np.flatnonzero((table["symbol"] == SPACE) & (table["parent"] == ROOT))
         self.start["phrase"] = first[0] if len(first) else ROOT  # A sentence starts as if after a space.
 
     def most_per_token(self) -> float:
         """A bound on what one token, or the end, adds to the parts."""
         tables, settings = self.tables, self.tables.settings[0]
         letters = int(np.diff(tables.starts).max())
-        units = {_NONE: 0, _CHAR: letters + 1}.get(settings["kind"], 1)
-        spaces = np.r_[0, np.cumsum(tables.letters["folded"] == _SPACE)]
+        units = {NONE: 0, CHAR: letters + 1}.get(settings["kind"], 1)
+        spaces = np.r_[0, np.cumsum(tables.letters["folded"] == SPACE)]
         ends = int(np.diff(spaces[tables.starts]).max())
         nodes = np.flatnonzero(tables.hotwords["score"])
         credits = np.zeros(len(nodes))
@@ -177,11 +176,27 @@ class Fusion:
 
 
 @helper
-def inside_word(tables: Tables, state: Any, token: int) -> bool:
-    """Whether the token is one more letter of a word, for which a word model can only lower the score."""
-    first = tables.starts[token + 1]
-    single = tables.starts[token + 2] == first + 1
-    return single and state.letters > 0 and tables.letters[first].folded != _SPACE
+def opening(tables: Tables, token: int) -> int:
+    """The bit for a token's first character, or 0 if that says too little about what the token adds."""
+    first, end = tables.starts[token + 1], tables.starts[token + 2]
+    plain = end > first
+    for position in range(first + 1, end):
+        plain &= tables.letters[position].folded != SPACE and not tables.settings[0].biased
+    if not plain:
+        return 0
+    letter = tables.letters[first]
+    return WORD_END if letter.folded == SPACE else 1 << letter.symbol % MASK_BITS
+
+
+@helper
+def outlook(tables: Tables, state: Any) -> tuple[int, float]:
+    """Bits for the characters that may keep a word in the lexicon, and about the most that others add."""
+    settings = tables.settings[0]
+    if settings.kind != WORD or settings.biased or state.letters <= 0 or state.prefix == ABSENT:
+        return -1, 0.0
+    node = tables.lexicon[state.prefix]
+    unknown = settings.rarest - settings.unknown_cost - settings.letter_cost * state.letters
+    return np.int32(node.score) | WORD_END * (node.link != 0), settings.alpha * (unknown - node.rest)
 
 
 @helper
@@ -190,7 +205,7 @@ def extend(tables: Tables, state: Any, token: int) -> None:
     settings = tables.settings[0]
     for position in range(tables.starts[token + 1], tables.starts[token + 2]):
         letter = tables.letters[position]
-        space = letter.folded == _SPACE
+        space = letter.folded == SPACE
         ends_word = space and state.letters > 0
         earned = 0.0
         if settings.biased and (ends_word or not space):
@@ -201,7 +216,7 @@ def extend(tables: Tables, state: Any, token: int) -> None:
 
         # Up to three units fall due: a space that was held back, this letter's own, the sentence end.
         held, unit, cost = 0, int(letter.unit), settings.unknown_cost
-        if settings.kind == _WORD:
+        if settings.kind == WORD:
             if ends_word:
                 unit = tables.lexicon[state.prefix].link if state.prefix != ABSENT else 0
                 unit = unit if unit else settings.unknown
@@ -210,9 +225,9 @@ def extend(tables: Tables, state: Any, token: int) -> None:
                 node, symbol = np.int64(state.prefix), np.int64(letter.symbol)
                 possible = np.int32(tables.lexicon[node].score) >> symbol % MASK_BITS & 1
                 state.prefix = child(tables.lexicon, node, symbol) if possible else ABSENT
-        elif settings.kind == _CHAR:
+        elif settings.kind == CHAR:
             held, unit = settings.space if state.letters == 0 and not space else 0, 0 if space else unit
-        if settings.kind != _NONE and (held or unit or token == END):
+        if settings.kind != NONE and (held or unit or token == END):
             for turn in range(3 if token == END else 2):
                 due = held if turn == 0 else unit if turn == 1 else settings.end
                 if due:
@@ -232,7 +247,7 @@ def extend(tables: Tables, state: Any, token: int) -> None:
     state.total = state.lm + state.length + state.unknown + state.hotwords
     if token != END and settings.hotword_weight > 0:
         state.total += settings.hotword_weight * state.lent
-    if settings.kind == _WORD and state.letters > 0:
+    if settings.kind == WORD and state.letters > 0:
         estimate = settings.rarest
         if state.prefix != ABSENT:
             estimate = tables.lexicon[state.prefix].rest

@@ -1,90 +1,38 @@
 """The compiled CTC prefix beam search.
 
 Probabilities are plain numbers, rescaled every frame, with the fusion score multiplied in: merging two
-paths is then one addition. The beam has two halves, this frame's and the next one's. Each half's
-`ranks` is a permutation of its slots, best first, so the slot after the last prefix is always spare.
+paths is then one addition. A candidate must beat `floor`, which rises as a frame's beam fills.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba import carray, types
 from numba.extending import intrinsic
 
-from asrkit.errors import UserError
 from asrkit.lm.automaton import SEED, helper, jit, kernel, mix
-from asrkit.lm.fusion import END, PARTS, STATE, Tables, extend, inside_word
+from asrkit.lm.fusion import END, WORD, WORD_END, Tables, extend, opening, outlook
 from asrkit.search.ctc_frames import select
+from asrkit.search.ctc_memory import Beam
 
-PREFIX = np.dtype(
-    [
-        ("blank", "f8"),  # The probability of its paths that end in a blank,
-        ("label", "f8"),  # and of those that end in its last token.
-        ("step", "f8"),  # What fusion multiplied by for that token.
-        ("fused", "f8"),  # The log of all its steps.
-        ("hash", "i8"),
-        ("parent", "i8"),  # The hash without the last token.
-        ("recent", "i8"),  # The last three tokens.
-        ("token", "i4"),
-        ("history", "i4"),  # Where the tokens before the last one end.
-    ]
-)
-RANK = np.dtype([("p", "f8"), ("slot", "i8")])
-LINK = np.dtype([("before", "i4"), ("token", "i4")])
-SEARCH = np.dtype(
-    [
-        *[(name, "i8") for name in ("blank", "beam", "keep", "exact", "fusing")],
-        *[(name, "f8") for name in ("margin", "ratio", "inside", "reach")],
-        *[(name, "i8") for name in ("frames", "half", "count", "links")],
-        *[(name, "f8") for name in ("scale", "log_scale")],
-    ]
-)
-# The tokens are tokens[start:end], last first. An unused result starts at -1.
-RESULT = np.dtype([*[(name, "f8") for name in ("score", "ctc", *PARTS)], ("start", "i8"), ("end", "i8")])
-_MAX_PREFIXES, _MAX_LINKS = 1 << 21, 1 << 29
 _MAX_STEP = 150.0  # In natural logs. It keeps products inside float64; final scores are not clipped.
 
 
-class Beam(NamedTuple):
-    """A search's memory. The kernels allocate nothing."""
-
-    search: np.ndarray  # One SEARCH: the settings, and how far it has come.
-    prefixes: np.ndarray
-    states: np.ndarray  # Each prefix's fusion state.
-    ranks: np.ndarray
-    links: np.ndarray  # The tree of tokens so far.
-    scratch: np.ndarray  # For a hash table.
-    offered: np.ndarray  # Each token's probability during a frame, and otherwise zero.
-
-    @staticmethod
-    def allocate(search: np.ndarray, columns: int, prefixes: int, links: int) -> "Beam":
-        slots = 2 * (prefixes + 1)
-        halves = np.empty(slots, PREFIX), np.empty(slots, STATE), np.empty(slots, RANK)
-        scratch = np.empty((16 * slots, 2), np.int64), np.zeros(columns)
-        return Beam(search.copy(), *halves, np.empty(links, LINK), *scratch)
-
-    def grown(self) -> "Beam":
-        """The same search with more of whatever ran out."""
-        half, count, links, width = self.search[["half", "count", "links", "beam"]].item()
-        if links > _MAX_LINKS or len(self.ranks) > 2 * _MAX_PREFIXES:
-            raise UserError(f"beam={width} needs more memory than a search may take. Use a smaller beam.")
-        if links + count > len(self.links):
-            return self._replace(links=np.concatenate([self.links, self.links]))
-        ranks = self.ranks[half * len(self.ranks) // 2 :][:count]
-        new = Beam.allocate(self.search, len(self.offered), min(2 * len(self.ranks), width), 0)
-        new.prefixes[:count], new.states[:count] = self.prefixes[ranks["slot"]], self.states[ranks["slot"]]
-        new.ranks["slot"], new.ranks["p"][:count], new.search["half"] = range(len(new.ranks)), ranks["p"], 0
-        return new._replace(links=self.links)
+@helper
+def _seek(table: np.ndarray, stamp: int, key: int) -> int:
+    """The row that has this key, or the free one for it."""
+    row = (key >> 32 & 0xFFFFFFFF) * len(table) >> 32
+    while (table[row, 1] >= stamp) & (table[row, 0] != key):
+        row = row + 1 if row + 1 < len(table) else 0
+    return row
 
 
 @helper
-def _seek(index: np.ndarray, mask: int, key: int) -> int:
-    """The row of `index` [N, 2] (key, slot or -1) that has this key, or the free one for it."""
-    row = (key >> 36) & mask
-    while index[row, 1] >= 0 and index[row, 0] != key:
-        row = (row + 1) & mask
-    return row
+def _above_exp(x: float) -> float:
+    """A little more than exp(x), at a fraction of its cost: a float's bits are nearly its logarithm."""
+    x = 700.0 if x > 700 else x if x > -_MAX_STEP else -_MAX_STEP
+    return np.int64((x * (1 / math.log(2)) + 1023.001) * 2.0**52).view(np.float64)  # type: ignore[return-value]
 
 
 @helper
@@ -112,15 +60,47 @@ def reset(beam: Beam, start: np.ndarray) -> None:
     for slot in range(len(beam.ranks)):
         beam.ranks[slot].slot = slot
     beam.ranks[0].p, beam.states[0] = 1.0, start[0]
-    empty.blank, empty.label, empty.fused = 1.0, 0.0, 0.0
-    empty.hash, empty.recent, empty.token = SEED, -1, END
+    empty.blank, empty.label, empty.step, empty.fused = 1.0, 0.0, 1.0, 0.0
+    empty.hash, empty.recent, empty.future, empty.token, empty.link = SEED, -1, 0, END, -1
+    empty.expected, empty.stray, empty.closing = -1, 1.0, 1.0
+
+
+@helper
+def _index(search: Any, prefixes: np.ndarray, ranks: np.ndarray, table: np.ndarray, old: int) -> None:
+    """Enter the prefixes in the table, but drop those that share their future with a better one."""
+    search.stamp += len(prefixes)
+    stamp, end, best = search.stamp, old, 0.0
+    recombining = search.frames > search.exact and search.count > search.keep
+    for k in range(old, old + search.count):
+        slot, p = ranks[k].slot, ranks[k].p
+        prefix, best = prefixes[slot], max(best, p)
+        if recombining:
+            row = _seek(table, stamp, prefix.future)
+            if table[row, 1] < stamp:
+                table[row, 0], table[row, 1] = prefix.future, stamp + slot
+            elif k - old >= search.keep and prefix.blank <= prefixes[table[row, 1] - stamp].blank:
+                continue
+        row = _seek(table, stamp, prefix.hash)
+        table[row, 0], table[row, 1] = prefix.hash, stamp + slot
+        ranks[k].slot = ranks[end].slot
+        ranks[end].slot, ranks[end].p = slot, p
+        end += 1
+    search.count = end - old
+    if not 1e-30 < best < 1e30:
+        search.log_scale += math.log(best)
+        for k in range(old, end):
+            prefix = prefixes[ranks[k].slot]
+            prefix.blank, prefix.label = prefix.blank / best, prefix.label / best
+            ranks[k].p /= best
 
 
 @kernel
 def advance(beam: Beam, tables: Tables, starts: np.ndarray, choices: np.ndarray, t: int) -> int:
     """Consume a Shortlist from frame t. Gives the frame it stopped at: before the end if out of room."""
-    searches, prefixes, states, ranks, links, index, offered = beam
+    searches, prefixes, states, ranks, links, table, offered, openings = beam
     search, room = searches[0], len(prefixes) // 2
+    # Whether a step across a word boundary is the old word's closing times the new word's opening.
+    separable = tables.settings[0].kind == WORD and not tables.settings[0].biased
     while t < len(starts) - 1:
         first, last = starts[t], starts[t + 1]
         old, new, count = search.half * room, (1 - search.half) * room, search.count
@@ -138,95 +118,77 @@ def advance(beam: Beam, tables: Tables, starts: np.ndarray, choices: np.ndarray,
                 prefix.blank, prefix.label = prefix.blank + prefix.label, 0.0
             continue
 
-        # Index the prefixes by hash. Drop those that share their future with a better one.
-        mask = 3
-        while mask < 16 * count - 1:  # Sparse, since a second probe costs more than the clearing.
-            mask += mask + 1
-        for row in range(mask + 1):
-            index[row, 1] = -1
-        best, recombining = 0.0, pruning and count > search.keep
-        for k in range(old, old + count):
-            slot = ranks[k].slot
-            prefix, state = prefixes[slot], states[slot]
-            best = max(best, ranks[k].p)
-            if recombining:
-                future = mix(mix(prefix.recent, np.int64(state.context) << 32), np.int64(state.prefix))
-                future = mix(future, np.int64(state.phrase))
-                row = _seek(index, mask, future)
-                if index[row, 1] < 0:
-                    index[row, 0], index[row, 1] = future, slot
-                elif k - old >= search.keep and prefix.blank <= prefixes[index[row, 1]].blank:
-                    ranks[k].p = 0.0
-                    continue
-            row = _seek(index, mask, prefix.hash)
-            index[row, 0], index[row, 1] = prefix.hash, slot
-        if not 1e-30 < best < 1e30:
-            search.log_scale += math.log(best)
-            for k in range(old, old + count):
-                prefix = prefixes[ranks[k].slot]
-                prefix.blank, prefix.label = prefix.blank / best, prefix.label / best
-                ranks[k].p /= best
+        _index(search, prefixes, ranks, table, old)
         for at in range(first, last):
             offered[choices[at].token] = choices[at].p
-
-        kept, floor = 0, 0.0
-        for k in range(old, old + count):
-            if ranks[k].p == 0:
-                continue
-            # The prefix as it is, with the paths that reach it from a parent in the beam.
-            prefix = prefixes[ranks[k].slot]
-            blank, label = ranks[k].p * offered[search.blank], 0.0
-            if prefix.token != END and offered[prefix.token] > 0:
-                label, slot = prefix.label, index[_seek(index, mask, prefix.parent), 1]
-                if slot >= 0:
-                    parent = prefixes[slot]
-                    unrepeated = parent.label if parent.token != prefix.token else 0.0
-                    label += (parent.blank + unrepeated) * prefix.step
-                label *= offered[prefix.token]
-            if blank + label > floor:
-                slot = ranks[new + kept].slot
-                prefixes[slot], states[slot] = prefix, states[ranks[k].slot]
-                prefixes[slot].blank, prefixes[slot].label = blank, label
-                kept, floor = _admit(search, ranks, new, kept, blank + label, pruning)
-
-            # Its extensions. Fusion is consulted only for those that it could still lift into the beam.
-            history = -1
-            for at in range(first, last):
-                token, p = choices[at].token, ranks[k].p * choices[at].p
-                if p * search.reach <= floor:
+        stamp, end, kept, floor = search.stamp, old + search.count, 0, 0.0
+        for at in range(first, last):  # Likely candidates come first, so the floor rises early.
+            token, offer = choices[at].token, choices[at].p
+            bit = opening(tables, token)
+            for k in range(old, old if token == search.blank else end):
+                prefix, before, p = prefixes[ranks[k].slot], states[ranks[k].slot], ranks[k].p * offer
+                if p * search.reach <= floor and search.ranked:
                     break
-                if token == prefix.token:
-                    p = prefix.blank * choices[at].p
-                reach = search.inside if inside_word(tables, states[ranks[k].slot], token) else search.reach
-                if token == search.blank or p * reach <= floor:
+                # Fusion is consulted only for the extensions that it could still lift into the beam.
+                p = prefix.blank * offer if token == prefix.token else p
+                inside = (before.letters > 0) & (bit != WORD_END)
+                bound = search.inside if inside else min(search.reach, prefix.closing * openings[token])
+                stray = (search.inside if inside else search.reach) * prefix.stray
+                bound = bound if prefix.expected & bit else min(bound, stray)
+                if p * (bound if bit else search.reach) < floor:
                     continue
                 key = mix(prefix.hash, token)
-                if index[_seek(index, mask, key), 1] >= 0:
+                if table[_seek(table, stamp, key), 1] >= stamp:
                     continue
                 slot, gain, step = ranks[new + kept].slot, 0.0, 1.0
-                states[slot] = states[ranks[k].slot]
+                states[slot] = before
+                born, state = prefixes[slot], states[slot]
                 if search.fusing:
-                    extend(tables, states[slot], token)
-                    gain = states[slot].total - states[ranks[k].slot].total
-                    if gain != 0:
-                        gain = _MAX_STEP if gain > _MAX_STEP else gain if gain > -_MAX_STEP else -_MAX_STEP
-                        step = math.exp(gain)
+                    extend(tables, state, token)
+                    gain = state.total - before.total
+                    if separable and bit and not inside:
+                        estimate = state.total - state.lm - state.length - state.unknown
+                        prefix.closing, openings[token] = _above_exp(gain - estimate), _above_exp(estimate)
+                    gain = _MAX_STEP if gain > _MAX_STEP else gain if gain > -_MAX_STEP else -_MAX_STEP
+                    if p * _above_exp(gain) <= floor:
+                        continue
+                    step = math.exp(gain) if gain != 0 else 1.0
                 if p * step > floor:
-                    if history < 0:
-                        history, search.links = search.links, search.links + 1
-                        links[history].before, links[history].token = prefix.history, prefix.token
-                    born = prefixes[slot]
+                    if prefix.link < 0:
+                        prefix.link, search.links = search.links, search.links + 1
+                        links[prefix.link].before, links[prefix.link].token = prefix.history, prefix.token
                     born.blank, born.label, born.step, born.fused = 0.0, p * step, step, prefix.fused + gain
                     born.hash, born.parent, born.recent = key, prefix.hash, prefix.recent << 21 ^ token
-                    born.token, born.history = token, history
+                    future = mix(mix(born.recent, np.int64(state.context) << 32), np.int64(state.prefix))
+                    born.future = mix(future, np.int64(state.phrase))
+                    born.token, born.history, born.link = token, prefix.link, -1
+                    born.expected, loss = outlook(tables, state)
+                    born.stray, born.closing = _above_exp(loss), np.inf if state.letters > 0 else 1.0
                     kept, floor = _admit(search, ranks, new, kept, p * step, pruning)
+
+            # After the best token: the prefixes as they are, with the paths from a parent in the beam.
+            for k in range(old, end if at == first else old):
+                prefix = prefixes[ranks[k].slot]
+                blank, label = ranks[k].p * offered[search.blank], 0.0
+                if prefix.token != END and offered[prefix.token] > 0:
+                    label, slot = prefix.label, table[_seek(table, stamp, prefix.parent), 1] - stamp
+                    if slot >= 0:
+                        parent = prefixes[slot]
+                        unrepeated = parent.label if parent.token != prefix.token else 0.0
+                        label += (parent.blank + unrepeated) * prefix.step
+                    label *= offered[prefix.token]
+                if blank + label > floor:
+                    slot = ranks[new + kept].slot
+                    prefixes[slot], states[slot] = prefix, states[ranks[k].slot]
+                    prefixes[slot].blank, prefixes[slot].label = blank, label
+                    kept, floor = _admit(search, ranks, new, kept, blank + label, pruning)
 
         for at in range(first, last):
             offered[choices[at].token] = 0.0
         while kept > 1 and ranks[new + kept - 1].p < floor:
             kept -= 1
         if kept:
-            search.half, search.count = 1 - search.half, kept
+            search.half, search.count, search.ranked = 1 - search.half, kept, pruning
     return t
 
 

@@ -12,18 +12,20 @@ from typing import Any
 import numpy as np
 
 from asrkit.errors import UserError
+from asrkit.kernels import use_triton
 from asrkit.lm.fusion import HOTWORD_WEIGHT, PARTS, Fusion
 from asrkit.lm.ngram import NgramLM
-from asrkit.search.ctc_beam import RESULT, SEARCH, Beam, advance, conclude, reset, search_all
+from asrkit.search.ctc_beam import advance, conclude, reset, search_all
 from asrkit.search.ctc_frames import CHOICE, Shortlist, as_frames, refuse_frame, shortlist
+from asrkit.search.ctc_memory import RESULT, SEARCH, Beam
 from asrkit.search.greedy import greedy_search
 from asrkit.search.result import Hypothesis
 from asrkit.search.timing import align_words
 from asrkit.text.vocabulary import Vocabulary
 
-# How far below the best a frame's token and a prefix may lie: natural logs for each doubling of the beam.
-TOKEN_MARGIN, BEAM_MARGIN = 1.0, 1.2
+_PREFIX_MARGIN = 1.2  # A prefix may lie this many times as far below the best as a token may.
 _AT_ONCE = 1 << 21  # Frames times beam, up to which the worst case is allocated in advance.
+_WIDEST_ON_DEVICE = 1024  # There, a step compares every prefix with every other.
 
 
 class CtcDecoder:
@@ -32,7 +34,7 @@ class CtcDecoder:
     A hypothesis scores ln p_ctc + alpha * ln p_lm + beta * units, plus its unknown words' cost and its
     hotwords' credit. `nbest` is the length of the list to keep and return; by default an eighth of
     the beam. A beam that can hold every label sequence prunes nothing, and by default returns them all.
-    Threads may share a decoder.
+    `margin` is how far below a frame's best a token may lie, in natural logs. Threads may share a decoder.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class CtcDecoder:
         hotword_weight: float = HOTWORD_WEIGHT,
         nbest: int | None = None,
         frame_seconds: float = 0.02,
+        margin: float | None = None,
     ) -> None:
         self.vocabulary = vocabulary if isinstance(vocabulary, Vocabulary) else Vocabulary(vocabulary, blank)
         self.beam = min(_positive("beam", beam), 1 << 40)
@@ -56,12 +59,15 @@ class CtcDecoder:
             raise UserError(f"frame_seconds must be a positive number, not {frame_seconds!r}")
         self.frame_seconds = frame_seconds
         self.fusion = Fusion(self.vocabulary, lm, alpha, beta, lm_unit, hotwords, hotword_weight)
-        doublings = max(math.log2(self.beam), 5)
+        margin = max(math.log2(self.beam), 5) if margin is None else margin
+        if not isinstance(margin, int | float | np.number) or not 0.01 <= margin <= 100:
+            raise UserError(f"margin must be a number from 0.01 to 100, not {margin!r}")
         self._keep = min(self.nbest or max(self.beam // 8, 4), self.beam)
         self._exact = _frames_that_fit(len(self.vocabulary) - 1, self.beam)
         # A language model of greater weight can overturn more acoustic evidence.
-        self._margin = TOKEN_MARGIN * doublings + 2 * max(alpha - 0.5, 0) * (lm is not None)
-        self._width = BEAM_MARGIN * doublings
+        self._margin = margin + 2 * max(alpha - 0.5, 0) * (lm is not None)
+        self._width = _PREFIX_MARGIN * margin
+        self._on_devices: dict[Any, Any] = {}
 
     def decode(self, log_probs: Any, hotwords: Iterable[str] | None = None) -> list[Hypothesis]:
         """The n-best list, best first. `hotwords` take the place of the decoder's own for this call."""
@@ -76,6 +82,9 @@ class CtcDecoder:
             len(hotwords) != len(batch) or any(isinstance(h, str) for h in hotwords)
         ):
             raise UserError(f"decode_batch needs a list of hotwords for each of its {len(batch)} utterances")
+        on_gpu = hotwords is None and use_triton() and all(getattr(x, "is_cuda", False) for x in batch)
+        if on_gpu and (lists := self._decode_on_device(batch)):
+            return lists
         size = 1 if hotwords is not None else max(min(len(batch) // (4 * workers), 512 // self.beam), 1)
 
         def decode(first: int) -> list[list[Hypothesis]]:
@@ -101,11 +110,13 @@ class CtcDecoder:
     def _fusion(self, hotwords: Iterable[str] | None) -> Fusion:
         return self.fusion if hotwords is None else self.fusion.with_hotwords(hotwords)
 
-    def _allocate(self, fusion: Fusion, prefixes: int, links: int) -> Beam:
+    def _settings(self, fusion: Fusion) -> np.ndarray:
         limits = self.vocabulary.blank, self.beam, self._keep, self._exact, fusion.active
         pruning = self._margin + fusion.lift, math.exp(-self._width), *fusion.reach
-        search = np.array([(*limits, *pruning, 0, 0, 0, 0, 0, 0)], SEARCH)
-        return Beam.allocate(search, len(self.vocabulary), prefixes, links)
+        return np.array([(*limits, *pruning, *[0] * 8)], SEARCH)
+
+    def _allocate(self, fusion: Fusion, prefixes: int, links: int) -> Beam:
+        return Beam.allocate(self._settings(fusion), len(self.vocabulary), prefixes, links)
 
     def _results(self, length: int) -> int:
         """How long an n-best list of so many frames may be."""
@@ -129,6 +140,22 @@ class CtcDecoder:
             self._hypotheses(fusion, rows, tokens, Shortlist(starts[end - length : end + 1], choices))
             for rows, length, end in zip(results.tolist(), lengths, accumulate(lengths), strict=True)
         ]
+
+    def _decode_on_device(self, batch: list[Any]) -> list[list[Hypothesis]] | None:
+        """None for what is left to the CPU's search, which also says what is wrong with bad input."""
+        fusion, forms = self.fusion, {(x.device, *x.shape[1:]) for x in batch}
+        if not batch or forms != {(batch[0].device, len(self.vocabulary))}:
+            return None
+        if self.beam > _WIDEST_ON_DEVICE or fusion.biased or fusion.open()[1] is not None:
+            return None
+        from asrkit.lm.fusion_triton import DeviceFusion
+        from asrkit.search.ctc_device import search_batch
+
+        if (device := batch[0].device) not in self._on_devices:
+            self._on_devices[device] = DeviceFusion(fusion, device)
+        most = self._results(min(map(len, batch)))
+        found = search_batch(batch, self._on_devices[device], self._settings(fusion)[0], most)
+        return found and [self._hypotheses(fusion, *utterance) for utterance in found]
 
     def _hypotheses(
         self, fusion: Fusion, rows: list[Any], buffer: np.ndarray, frames: Shortlist

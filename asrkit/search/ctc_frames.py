@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from asrkit.errors import UserError
 from asrkit.lm.automaton import helper, jit, kernel
@@ -118,18 +119,22 @@ def select(
             choices[end].token, choices[end].p = column, 1 / np.float64(total)
             end += 1
         else:
-            for v in range(frames.shape[1]):
-                x = frames[t, v] - top
-                if x > floor:
-                    at = end
+            for block in range(0, frames.shape[1], 32):  # As bits, since a branch for each would be a guess.
+                bits = np.int32(0)
+                for v in range(min(32, frames.shape[1] - block)):
+                    bits = np.int32(bits | np.int32(frames[t, np.uint64(block + v)] - top > floor) << v)
+                while bits:
+                    v = block + trailing_zeros(bits)  # type: ignore[call-arg]
+                    bits = np.int32(bits & (bits - 1))
+                    x, at = frames[t, v] - top, end
                     while at > first and choices[at - 1].p < x:
                         choices[at] = choices[at - 1]
                         at -= 1
                     choices[at].token, choices[at].p = v, x
                     end += end - first < most
                     count -= 1
-                    if count == 0:
-                        break
+                if count == 0:
+                    break
             for at in range(first, end):
                 choices[at].p = math.exp(choices[at].p) / total
         starts[t + 1] = end

@@ -18,7 +18,7 @@ MOST_GRAPHS = 8
 Step = Callable[[], None]
 # A graph is bound to the tensors of the search that it was captured on, so the two are kept together.
 _graphs: OrderedDict[Hashable, tuple[LabelBeam, Step]] = OrderedDict()
-_lock = threading.Lock()
+lock = threading.Lock()  # Also held to capture: a process can record only one graph at a time.
 
 
 def capture(step: Step) -> Step:
@@ -53,7 +53,7 @@ def _state(search: LabelBeam) -> tuple[list[Tensor], Hashable]:
 def run_replayed(search: LabelBeam, capture: Callable[[Step], Step] = capture) -> list[list[Finished]]:
     """What `search.run()` returns. All of its scorers must keep their state on the device."""
     steps, window = 0, FIRST_CAPACITY
-    with _lock:
+    with lock:
         while True:
             search.decoder.reserve(window)
             tensors, key = _state(search)

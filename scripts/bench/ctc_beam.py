@@ -4,11 +4,14 @@
     python scripts/bench/ctc_beam.py test.npz lm.arpa --dev dev.npz
     python scripts/bench/ctc_beam.py test.npz lm.arpa --dev dev.npz --subwords 5000 --text text.txt
 
-emissions.py describes the files. With --dev each decoder gets its own best weights. --subwords and
---blur turn real character output into simulated subword output, or that of a weaker model.
+emissions.py describes the files. With --dev each decoder gets its own best weights, and asrkit gets a
+second row: its fastest pruning whose WER there is no higher than the best peer's. --subwords and --blur
+turn real character output into simulated subword output, or that of a weaker model. --device cuda adds
+the batched search on a GPU.
 """
 
 import argparse
+import importlib
 import logging
 import os
 import re
@@ -26,9 +29,12 @@ from asrkit import CtcDecoder
 from asrkit.lm import ngram
 from asrkit.text.vocabulary import Vocabulary
 
+# Beams and margins, from the default down.
+PRUNINGS = (32, 5), (32, 4), (32, 3.5), (16, 3.5), (32, 3), (16, 3), (16, 2.5), (8, 2.5), (8, 2), (4, 2)
 
-def ours(data, lm, beam, alpha, beta):
-    decoder = CtcDecoder(data.vocabulary, data.blank, beam, lm, alpha, beta)
+
+def ours(data, lm, beam, alpha, beta, **options):
+    decoder = CtcDecoder(data.vocabulary, data.blank, beam, lm, alpha, beta, **options)
     return lambda logits: decoder.decode(logits)[0].text
 
 
@@ -116,6 +122,33 @@ def wer(data, texts):
     return 100 * jiwer.wer(data.references, texts)
 
 
+def measured(data, decode):
+    """WER and seconds."""
+    decode(data.logits[0])
+    texts, spent = timed(lambda: list(map(decode, data.logits)))
+    return wer(data, texts), spent
+
+
+def measured_on_gpu(data, lm, beam, alpha, beta):
+    """The same by the clock on the wall, from tensors that are on the GPU as a model leaves them."""
+    import torch
+
+    os.environ["ASRKIT_TRITON"] = "1"
+    decoder = CtcDecoder(data.vocabulary, data.blank, beam, lm, alpha, beta)
+    batch = [torch.from_numpy(logits).cuda() for logits in data.logits]
+    decoder.decode_batch(batch[:1])
+    lists, spent = timed(lambda: decoder.decode_batch(batch), time.perf_counter)
+    return wer(data, [nbest[0].text for nbest in lists]), spent
+
+
+def fastest_pruning(dev, lm, weights, allowed):
+    """The beam and margin that take least time on `dev` at a WER within `allowed`, or None."""
+    tried = {(b, m): measured(dev, ours(dev, lm, b, *weights, margin=m, nbest=1)) for b, m in PRUNINGS}
+    return min(
+        (key for key in tried if tried[key][0] <= allowed), key=lambda key: tried[key][1], default=None
+    )
+
+
 def tuned(build, dev, lm, beam):
     """Climb from (0.5, 1) to the grid point with the fewest errors."""
 
@@ -155,7 +188,10 @@ def main():
     parser.add_argument("--blur", type=float, help="simulate a weak model with this much noise, such as 1.3")
     parser.add_argument("--subwords", type=int, help="simulate a vocabulary of this size")
     parser.add_argument("--text", type=Path, help="sentences from which to learn the subwords")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
+    if args.device == "cuda" and not importlib.import_module("torch").cuda.is_available():
+        parser.error("torch sees no GPU")
     logging.getLogger("pyctcdecode").setLevel(logging.ERROR)
 
     def load(path):
@@ -172,21 +208,36 @@ def main():
     plain = CtcDecoder(data.vocabulary, data.blank)
     print(f"greedy WER {wer(data, [plain.greedy(logits).text for logits in data.logits]):.2f}")
 
-    print(f"{'decoder':<12}{'beam':>5}{'alpha':>7}{'beta':>6}{'WER':>7}{'x real time':>13}{'asrkit is':>11}")
+    print(f"{'decoder':<20}{'beam':>5}{'alpha':>7}{'beta':>6}{'WER':>7}{'x real time':>13}{'asrkit is':>11}")
     seconds = []
-    for build, beams in (ours, [32, 10]), (pyctcdecode, [10, 100]), (flashlight, [10, 32]):
-        alpha, beta = tuned(build, dev, args.lm, beams[0]) if dev else (args.alpha, args.beta)
+
+    def show(name, beam, weights, rate, spent):
+        seconds.append(spent)
+        settings = f"{name:<20}{beam:>5}{weights[0]:>7}{weights[1]:>6}"
+        print(f"{settings}{rate:>7.2f}{data.seconds / spent:>13,.0f}{spent / seconds[0]:>10.1f}x", flush=True)
+        return rate, spent
+
+    own, peers, allowed = tuned(ours, dev, args.lm, 32) if dev else (args.alpha, args.beta), [], np.inf
+    for beam in 32, 10:
+        show("asrkit", beam, own, *measured(data, ours(data, args.lm, beam, *own)))
+    if args.device == "cuda":
+        show("asrkit, GPU", 32, own, *measured_on_gpu(data, args.lm, 32, *own))
+    for build, beams in (flashlight, [10, 32]), (pyctcdecode, [10, 100]):
+        weights = tuned(build, dev, args.lm, beams[0]) if dev else own
         for beam in beams:
-            decode = build(data, args.lm, beam, alpha, beta)
-            decode(data.logits[0])
-            texts, spent = timed(lambda decode=decode: list(map(decode, data.logits)))
-            seconds.append(spent)
-            name = "asrkit" if build is ours else build.__name__
-            print(
-                f"{name:<12}{beam:>5}{alpha:>7}{beta:>6}{wer(data, texts):>7.2f}"
-                f"{data.seconds / spent:>13,.0f}{spent / seconds[0]:>10.1f}x",
-                flush=True,
+            peers.append(
+                show(build.__name__, beam, weights, *measured(data, build(data, args.lm, beam, *weights)))
             )
+            if dev:
+                allowed = min(allowed, wer(dev, list(map(build(dev, args.lm, beam, *weights), dev.logits))))
+
+    if dev and (pruning := fastest_pruning(dev, args.lm, own, allowed)):
+        decode = ours(data, args.lm, pruning[0], *own, margin=pruning[1], nbest=1)
+        rate, spent = show(f"asrkit, margin={pruning[1]}", pruning[0], own, *measured(data, decode))
+        for name, peer in ("fastest", min(peers, key=lambda row: row[1])), ("most accurate", min(peers)):
+            print(f"that row is {peer[1] / spent:.1f}x the {name} peer's, at WER {rate:.2f} to {peer[0]:.2f}")
+    elif dev:
+        print(f"no pruning reaches the best peer's dev WER of {allowed:.2f}")
 
     decoder = CtcDecoder(data.vocabulary, data.blank, lm=args.lm)
     one, two = (timed(lambda n=n: decoder.decode_batch(data.logits, n), time.perf_counter)[1] for n in (1, 2))
