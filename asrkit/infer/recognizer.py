@@ -218,7 +218,7 @@ class Recognizer:
         return alignments if several else alignments[0]
 
     def stream(self, sample_rate: int | None = None, **settings: Any) -> Stream:
-        """Start recognising live audio, by default at the model's rate. The settings are those of `streams`."""
+        """Recognise live audio, by default at the model's rate. The settings are those of `streams`."""
         return self.streams(**settings).open(sample_rate)
 
     def streams(self, chunk: float | None = None, pause: float = PAUSE, **search: Any) -> Streams:
@@ -252,7 +252,7 @@ class Recognizer:
 
 
 def _release_memory() -> None:
-    """Loading a large model leaves a copy in reference cycles, and its varied shapes riddle glibc's heap."""
+    """Loading a large model leaves a copy in reference cycles, and its varied shapes riddle the heap."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

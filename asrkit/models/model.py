@@ -163,6 +163,10 @@ class Model(nn.Module):
             )
         return round(seconds / self.frame_seconds)
 
+    def chunk_samples(self, frames: int) -> int:
+        """The samples that so many frames need: their own, and the rest of the last feature's window."""
+        return (frames * self.encoder.stride - 1) * self.frontend.hop + self.frontend.width
+
     def encode(self, audio: Tensor, lengths: Tensor, **streaming: Any) -> tuple[Tensor, Tensor]:
         """[B, samples], [B] -> [B, T, D], [B]. An encoder that streams also takes `chunk` or `caches`."""
         features, lengths = self.frontend(audio, lengths)

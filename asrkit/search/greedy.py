@@ -5,20 +5,36 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.search.ctc_frames import as_frames, shortlist
+from asrkit.search.ctc_frames import Shortlist, as_frames, shortlist
 from asrkit.search.result import Hypothesis
 from asrkit.search.timing import align_words
 from asrkit.text.vocabulary import Vocabulary
 
 
+class GreedyStream:
+    """The best path through frames that come in pieces. Its score is that one path's log-probability."""
+
+    def __init__(self, vocabulary: Vocabulary, frame_seconds: float) -> None:
+        self.vocabulary, self.frame_seconds = vocabulary, frame_seconds
+        self._frames: list[Shortlist] = []
+
+    def push(self, log_probs: Any) -> "GreedyStream":
+        # All but the likeliest token serve confidences.
+        self._frames.append(shortlist(as_frames(log_probs, len(self.vocabulary)), most=8, margin=8.0))
+        return self
+
+    def finish(self) -> list[Hypothesis]:
+        """The result if the utterance ends here. More frames may follow."""
+        frames, vocabulary = Shortlist.join(self._frames), self.vocabulary
+        self._frames = [frames]
+        best = frames.choices[frames.starts[:-1]]
+        path = best["token"]
+        tokens = path[(path != vocabulary.blank) & (np.diff(path, prepend=-1) != 0)].tolist()
+        score = float(np.log(best["p"]).sum())
+        words = partial(align_words, tokens, frames, vocabulary, self.frame_seconds)
+        return [Hypothesis(vocabulary.text(tokens), tokens, score, {"ctc": score}, words)]
+
+
 def greedy_search(log_probs: Any, vocabulary: Vocabulary, frame_seconds: float) -> Hypothesis:
-    """The best path through [T, V]. Its score is that one path's log-probability."""
-    frames = shortlist(
-        as_frames(log_probs, len(vocabulary)), most=8, margin=8.0
-    )  # The others serve confidences.
-    best = frames.choices[frames.starts[:-1]]
-    path = best["token"]
-    tokens = path[(path != vocabulary.blank) & (np.diff(path, prepend=-1) != 0)].tolist()
-    score = float(np.log(best["p"]).sum())
-    words = partial(align_words, tokens, frames, vocabulary, frame_seconds)
-    return Hypothesis(vocabulary.text(tokens), tokens, score, {"ctc": score}, words)
+    """The best path through [T, V]."""
+    return GreedyStream(vocabulary, frame_seconds).push(log_probs).finish()[0]

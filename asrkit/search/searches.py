@@ -35,8 +35,9 @@ from asrkit.text.vocabulary import Vocabulary
 
 # Hypotheses searched at once, which bounds memory whatever the batch and the beam.
 MOST_ROWS = {"cpu": 320, "cuda": 1280}
-# Whisper's keys and values of one window take 5 to 120 million numbers, which sets a lower bound.
+# Whisper's keys and values of one window take 5 to 120 million numbers, so fewer utterances go at once.
 MOST_WHISPER_VALUES = {"cpu": 2e8, "cuda": 2e9}
+WHISPER_REACH = 0.25  # Seconds. Its tokens are mostly whole words.
 # Tokens kept for each frame, to align words with.
 LISTED = 16
 
@@ -154,7 +155,8 @@ class Searcher:
             lists = self._label_search(encoded, lengths, log_probs)
             self._add_words(lists, encoded, frames, log_probs)
             return lists
-        arrays = [array[:count] for array, count in zip(log_probs.cpu().numpy(), frames, strict=True)]
+        rows = log_probs if log_probs.is_cuda and use_triton() else log_probs.cpu().numpy()
+        arrays = [array[:count] for array, count in zip(rows, frames, strict=True)]
         if name == "greedy":
             return [[self.decoder.greedy(array)] for array in arrays]
         return self._rescored(self.decoder.decode_batch(arrays, torch.get_num_threads()), encoded, lengths)
@@ -164,10 +166,11 @@ class Searcher:
     ) -> None:
         spelling = self.vocabulary, self.frame_seconds
         if log_probs is None:
+            reach = WHISPER_REACH if self.whisper else 0.0
             for nbest, heard, count in zip(lists, encoded, frames, strict=True):
                 for found in nbest:
                     found.words = attended_words(
-                        self.heads["attention"], heard, count, found.tokens, *spelling
+                        self.heads["attention"], heard, count, found.tokens, *spelling, reach
                     )
             return
         # Words are aligned when first read, from the few tokens of each frame that leave the device.
