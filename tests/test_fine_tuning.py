@@ -34,15 +34,6 @@ def sources(tmp_path_factory):
     }
 
 
-@pytest.fixture(autouse=True)
-def beeps_are_speech(monkeypatch):
-    """The speech detector that guards Whisper would let no beep through."""
-    from asrkit.infer import recognizer
-
-    cutter = recognizer.Cutter
-    monkeypatch.setattr(recognizer, "Cutter", lambda *sizes, speech_only: cutter(*sizes, speech_only=False))
-
-
 @pytest.fixture
 def train(cli, sources, beeps, tmp_path):
     def run(model, *more, name="run", code=0):
@@ -110,7 +101,7 @@ def test_a_fine_tuned_whisper_exports_with_its_language(cli, train, tmp_path):
     recognizer = asrkit.load(tmp_path / "run", "cpu", dtype="float32")
     texts = [nbest[0].text for nbest in search(recognizer, WAVEFORMS)]
     assert recognizer.model.whisper.language == "de"
-    assert cli("export", tmp_path / "run", "-o", tmp_path / "hf")[0] == 0
+    assert cli("export", tmp_path / "run", "-o", tmp_path / "hf", "--format", "hf")[0] == 0
     assert their_whisper(tmp_path / "hf", WAVEFORMS) == texts
     assert not changed(weights(tmp_path / "run"), weights(tmp_path / "hf"))
     assert read_model(tmp_path / "hf").model.whisper.language == "de"

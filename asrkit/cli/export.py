@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,25 +18,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--format",
-        choices=["hf", "asrkit"],
-        default="hf",
-        help="hf: wav2vec2 or Whisper for transformers; asrkit: a model folder that works offline",
+        choices=["onnx", "hf", "asrkit"],
+        default="onnx",
+        help="onnx (default): for ONNX Runtime; hf: wav2vec2 or Whisper for transformers; "
+        "asrkit: a model folder that works offline",
     )
+    parser.add_argument("--int8", action="store_true", help="quantise ONNX's linear layers")
+    parser.add_argument(
+        "--chunk", type=float, metavar="SECONDS", help="of ONNX's streaming graph (default: 0.32)"
+    )
+    parser.add_argument("--encoder", metavar="MODULE.CLASS", help="of a model with your own encoder")
 
 
 def run(args: argparse.Namespace) -> None:
     output = args.output.expanduser().resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{args.output} is not an empty folder, and export overwrites nothing")
+    if args.format != "onnx" and (args.int8 or args.chunk is not None):
+        raise UserError("--int8 and --chunk are for --format onnx")
     from asrkit.infer.export import export_hf
     from asrkit.infer.loading import read_model
+    from asrkit.infer.onnx import export_onnx
 
-    recognizer = read_model(args.model)
+    sys.path.append(str(Path.cwd()))
+    recognizer = read_model(args.model, args.encoder)
     output.parent.mkdir(parents=True, exist_ok=True)
     # The folder appears whole or not at all.
     with TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as scratch:
         (folder := Path(scratch, "model")).mkdir()
-        if args.format == "hf":
+        if args.format == "onnx":
+            export_onnx(recognizer, folder, args.chunk, args.int8)
+        elif args.format == "hf":
             export_hf(recognizer, folder)
         else:
             recognizer.save(folder)

@@ -41,17 +41,20 @@ class LogMel(nn.Module):
     def output_lengths(self, samples: Tensor) -> Tensor:
         return ((samples - self.width) // self.hop + 1).clamp(min=0)
 
+    def spectrum(self, audio: Tensor) -> Tensor:
+        """[B, samples] -> [B, T, frequencies, 2]. Each frame is a linear function of its own samples."""
+        means = audio.unfold(1, self.width, self.hop).mean(2, keepdim=True)
+        # The window is zero at a frame's first sample, so one pass can emphasise every frame.
+        emphasised = audio.add(F.pad(audio, (1, -1)), alpha=-PREEMPHASIS)
+        emphasised = F.pad(emphasised, (0, self.points - self.width))
+        frames = emphasised.unfold(1, self.points, self.hop).clone(memory_format=torch.contiguous_format)
+        frames.sub_((1 - PREEMPHASIS) * means).mul_(self.window)
+        return torch.view_as_real(torch.fft.rfft(frames))
+
     def filterbank(self, audio: Tensor) -> Tensor:
         """[B, samples] in -1..1 -> [B, T, mels], always in float32."""
         with torch.autocast(audio.device.type, enabled=False):
-            audio = F.pad(audio, (0, max(0, self.width - audio.shape[1])))
-            means = audio.unfold(1, self.width, self.hop).mean(2, keepdim=True)
-            # The window is zero at a frame's first sample, so one pass can emphasise every frame.
-            emphasised = audio.add(F.pad(audio, (1, -1)), alpha=-PREEMPHASIS)
-            emphasised = F.pad(emphasised, (0, self.points - self.width))
-            frames = emphasised.unfold(1, self.points, self.hop).clone(memory_format=torch.contiguous_format)
-            frames.sub_((1 - PREEMPHASIS) * means).mul_(self.window)
-            spectrum = torch.view_as_real(torch.fft.rfft(frames)).square_()
+            spectrum = self.spectrum(F.pad(audio, (0, max(0, self.width - audio.shape[1])))).square_()
             power = spectrum[..., 0] + spectrum[..., 1]
             return (power @ self.banks).clamp_(min=torch.finfo(torch.float32).eps).log_()
 

@@ -51,7 +51,7 @@ def rotation(positions: Tensor, size: int) -> Rotation:
 def rotate(x: Tensor, by: Rotation) -> Tensor:
     """x is [..., size], and `by` broadcasts against it."""
     cos, sin = by
-    return torch.addcmul(x * cos.to(x.dtype), x.roll(x.shape[-1] // 2, -1), sin.to(x.dtype))
+    return torch.addcmul(x * cos.to(x.dtype), x.roll(int(x.shape[-1]) // 2, -1), sin.to(x.dtype))
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
