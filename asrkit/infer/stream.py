@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from asrkit.data.audio import AudioError, to_waveform
 from asrkit.errors import UserError
 from asrkit.infer.activity import is_silent
 from asrkit.models.layers import Cache
+from asrkit.models.model import Model
 from asrkit.search.greedy import GreedyStream
 from asrkit.search.options import SearchOptions
 from asrkit.search.result import Hypothesis, Word
@@ -68,10 +68,12 @@ class Streams:
     def __init__(
         self, recognizer: "Recognizer", options: SearchOptions, chunk: float | None, pause: float
     ) -> None:
-        model = self.model = recognizer.model
+        model = recognizer.model
         chunk = (recognizer.chunk or CHUNK) if chunk is None else chunk
-        self.device, self.chunk = recognizer.device, model.chunk_frames(chunk)
-        if not isinstance(pause, Real) or not pause >= 0.2:
+        self.model: Model = model
+        self.device: torch.device = recognizer.device
+        self.chunk: int = model.chunk_frames(chunk)
+        if not isinstance(pause, int | float) or not pause >= 0.2:
             raise UserError(f"pause must be at least 0.2 seconds, not {pause!r}")
         self.pause = pause
         # Any search can end an utterance. Those that need all of it leave the partial text to the CTC beam.
@@ -126,7 +128,7 @@ class Stream:
     """One speaker's audio. It holds the current utterance and the encoder's caches, and nothing older."""
 
     def __init__(self, group: Streams, sample_rate: int) -> None:
-        if not isinstance(sample_rate, Real) or not 1000 <= sample_rate <= 1_000_000:
+        if not isinstance(sample_rate, int | float | np.number) or not 1000 <= sample_rate <= 1_000_000:
             raise UserError(f"a stream's sample rate is from 1000 to 1000000, not {sample_rate!r}")
         self._group, self.sample_rate, self.ended = group, sample_rate, False
         model = group.model
@@ -161,15 +163,17 @@ class Stream:
 
     def _take(self, packet: np.ndarray | bytes | None) -> None:
         self.ended = packet is None
-        if not isinstance(packet, np.ndarray):
+        if isinstance(packet, np.ndarray):
+            samples = packet
+        else:
             data = self._odd_byte + (packet or b"")
             self._odd_byte = data[len(data) // 2 * 2 :]
-            packet = to_waveform(np.frombuffer(data, "<i2", len(data) // 2), 1, 1)
+            samples = to_waveform(np.frombuffer(data, "<i2", len(data) // 2), 1, 1)
         if self._resampler:
-            packet = self._resampler.resample_chunk(packet, last=self.ended)
-        if len(packet):
-            self._samples.append(packet)
-            self._count += len(packet)
+            samples = self._resampler.resample_chunk(samples, last=self.ended)
+        if len(samples):
+            self._samples.append(samples)
+            self._count += len(samples)
 
     def _joined(self) -> np.ndarray:
         if len(self._samples) > 1:

@@ -1,6 +1,7 @@
 """The Conformer encoder, and the Transformer, which is the same stack with plainer blocks."""
 
 from collections.abc import Callable
+from itertools import repeat
 
 import torch
 import torch.nn.functional as F
@@ -135,7 +136,7 @@ class _Stack(nn.Module):
 
         `chunk` gives what a stream would, which feeds so many frames at a time with its `caches`.
         """
-        first, *rest = caches or [None] * (len(self.blocks) + 1)
+        first, *rest = caches or repeat(None, len(self.blocks) + 1)
         x, lengths = self.front(x, first), self.output_lengths(lengths)
         # An empty utterance keeps one key, so that its softmax stays finite.
         valid = valid_frames(lengths.clamp(min=1), x.shape[1])

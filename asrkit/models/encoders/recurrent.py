@@ -1,6 +1,7 @@
 """LSTM or GRU layers on a Deep Speech 2 style convolution front."""
 
 from contextlib import nullcontext
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -82,7 +83,7 @@ class Recurrent(nn.Module):
         caches: list[Cache] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """[B, T, F], [B] -> [B, T // stride, dim], [B]. One way, `chunk` changes nothing."""
-        first, *rest = caches or [None] * (len(self.blocks) + 1)
+        first, *rest = caches or repeat(None, len(self.blocks) + 1)
         x, lengths = self.front(x, first), self.output_lengths(lengths)
         frames = torch.arange(x.shape[1], device=x.device)
         mirror = torch.where(frames < lengths[:, None], lengths[:, None] - 1 - frames, frames)
