@@ -22,6 +22,7 @@ from asrkit.text.vocabulary import Vocabulary
 
 MOST_LABELS = 10  # In one frame. Without a limit, a confused model might never move on.
 WINDOW = 6  # Frames that the greedy search tries at once, as most are blank.
+MARGIN = 10.0  # In natural logs. Where only the best is wanted, a row this far behind it is dropped.
 # A trail is None, or (the trail before, token, frame, the token's share of that frame's labels).
 _ROW = np.dtype([("score", "f8"), ("hash", "u8"), ("trail", "O")], align=True)
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
@@ -175,6 +176,8 @@ class TransducerSearch:
             _merge(rows, own, is_open)
             ranked[..., 0] = scores[own] + lexical["total"][own]
             top, chosen = (each.numpy() for each in torch.from_numpy(ranked).flatten(1).topk(beam))
+            if self.nbest == 1:
+                top[top < top[:, :1] - MARGIN] = -np.inf
 
             parents, choices = live[:, None] * beam + chosen // width, chosen % width
             writes = (choices > 0) & (top > -np.inf)

@@ -48,7 +48,7 @@ class Lstm(nn.LSTM):
         return memory[:, 0]
 
 
-PREDICTORS = {"stateless": Stateless, "lstm": Lstm}
+PREDICTORS: dict[str, type[Stateless | Lstm]] = {"stateless": Stateless, "lstm": Lstm}
 
 
 class TransducerHead(nn.Module):
@@ -78,7 +78,7 @@ class TransducerHead(nn.Module):
         self.band = band
         self.embedding = nn.Embedding(vocab_size, dim)
         self.drop = Dropout(dropout)
-        self.predictor: Stateless | Lstm = PREDICTORS[predictor](dim, context)
+        self.predictor = PREDICTORS[predictor](dim, context)
         self.from_encoder = nn.Linear(input_dim, dim)
         self.from_predictor = nn.Linear(dim, dim)
         self.output = nn.Linear(dim, vocab_size)
