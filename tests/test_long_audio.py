@@ -134,6 +134,10 @@ def test_silence_and_noise_never_reach_the_model(recognizer, monkeypatch, second
         assert (result.text, result.words) == ("", [])
 
 
+def test_a_step_is_never_empty_at_a_rate_that_does_not_divide():
+    assert [len(activity.levels(np.ones(n, np.float32), 22050)) for n in (705, 706, 707)] == [1, 1, 2]
+
+
 def test_ordinary_speech_runs_no_detector_and_faint_speech_is_kept(sentences, monkeypatch):
     assert not any(activity.is_silent(0.001 * sentence, RATE) for sentence in sentences)
     monkeypatch.setattr(activity, "speech_probabilities", None)

@@ -68,7 +68,7 @@ def speech_probabilities(samples: np.ndarray, rate: int) -> np.ndarray:
 
 def levels(samples: np.ndarray, rate: int) -> np.ndarray:
     """Each step's power in decibels, [steps]. An offset from zero does not count."""
-    starts = (np.arange(0, len(samples) / rate / STEP - 1e-6) * STEP * rate).round().astype(int)
+    starts = (np.arange((len(samples) - 0.5) / rate / STEP) * STEP * rate).round().astype(int)
     counts = np.diff(starts, append=len(samples))
     means = np.add.reduceat(samples, starts) / counts
     power = np.add.reduceat(np.square(samples), starts) / counts - means**2

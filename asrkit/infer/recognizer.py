@@ -36,6 +36,7 @@ from asrkit.text.tokenizers import Tokenizer
 log = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 30
+_KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")  # Read at their first use.
 # A file, an array with its rate, or an array whose rate is given beside it.
 Audio = str | os.PathLike[str] | tuple[Any, int] | np.ndarray | Tensor
 # One channel at the model's rate, whole or in blocks.
@@ -101,6 +102,9 @@ class Recognizer:
         budget = (batch_seconds or (on_cpu if self.device.type == "cpu" else 1000)) * self.model.sample_rate
         # Blanks can answer a noise, but a decoder alone would invent words for it.
         cut = Cutter(self.model.sample_rate, self.model.longest_seconds, speech_only=not self.model.has_blank)
+        if self.model.pretrained and self.model.ctc and _KERNEL_CACHES[0] not in os.environ:
+            # Each new length leaves 5 MB of kernels, seldom used again. Training sets its own limit.
+            os.environ.update(dict.fromkeys(_KERNEL_CACHES, "64"))
         waiting: list[tuple[Piece, np.ndarray]] = []
         held = 0
         for position, signal in enumerate(signals):
