@@ -11,8 +11,10 @@ from tiny import finish, read_rows, start, untrained
 
 import asrkit
 from asrkit.infer.tuning import GRID, tune
-from asrkit.search.options import SEARCHES, SearchOptions
+from asrkit.search.options import SearchOptions, fitting_searches
 from asrkit.text.scoring import Counts, Score
+
+SEARCHES = fitting_searches(["ctc", "attention"])
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +40,10 @@ def test_batch_size_and_order_change_no_text(recognizer, beeps, search):
 
 @pytest.mark.parametrize("search", SEARCHES)
 def test_too_little_audio_gives_no_text_and_silence_a_finite_score(search):
-    results = untrained().transcribe(
-        [np.zeros(n, np.float32) for n in (0, 1, 399, 8000)], 16000, search=search
-    )
+    # Silence alone would never reach the model.
+    mostly_silent = np.r_[np.zeros(8000, np.float32), play(["do"], np.random.default_rng(0))]
+    inputs = [*(np.zeros(n, np.float32) for n in (0, 1, 399)), mostly_silent]
+    results = untrained().transcribe(inputs, 16000, search=search)
     assert [result.text for result in results[:3]] == ["", "", ""]
     assert np.isfinite(results[3].score)
 
