@@ -30,14 +30,15 @@ def read_lines(path: str | Path, encoding: str = "utf-8") -> Iterator[str]:
     codec = "utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding
     try:
         with open_input(path, "rt", encoding=codec, errors="surrogateescape") as file:
-            for number, line in enumerate(file, 1):
+            for number, line in enumerate(file, 1):  # noqa: B007 (the message below uses it)
                 if not line.isascii():
                     line.encode()  # Bytes that did not decode fail here, where their line is known.
                 yield line
     except UnicodeError as error:
         where = f"{path}:{number}" if isinstance(error, UnicodeEncodeError) else path
         raise UserError(
-            f"{where}: not {encoding} text. Save it as UTF-8, or name its encoding with the `encoding` option."
+            f"{where}: not {encoding} text. Save it as UTF-8, "
+            "or name its encoding with the `encoding` option."
         ) from None
     except LookupError:
         raise UserError(f"unknown encoding '{encoding}'") from None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import soxr
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from asrkit.data.audio import read_audio
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -31,7 +34,7 @@ class Augmenter:
     reverb_probability: float = 0.0
 
     def draw_speed(self, rng: np.random.Generator) -> float:
-        return self.speeds[rng.integers(len(self.speeds))]
+        return _pick(self.speeds, rng)
 
     def change_speed(self, audio: np.ndarray, speed: float) -> np.ndarray:
         return audio if speed == 1 else soxr.resample(audio, self.sample_rate * speed, self.sample_rate)
@@ -39,13 +42,13 @@ class Augmenter:
     def distort(self, audio: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Reverberation, noise and gain. The length stays."""
         if self.impulses and rng.random() < self.reverb_probability:
-            impulse = read_audio(self.impulses[rng.integers(len(self.impulses))], self.sample_rate)
+            impulse = read_audio(_pick(self.impulses, rng), self.sample_rate)
             audio = _reverberate(audio, impulse)
         if self.noises and rng.random() < self.noise_probability:
-            path, duration = self.noises[rng.integers(len(self.noises))]
+            path, duration = _pick(self.noises, rng)
             seconds = min(duration, len(audio) / self.sample_rate)
             noise = read_audio(path, self.sample_rate, rng.uniform(0, duration - seconds), seconds)
-            level = _rms(audio) * 10 ** (-rng.uniform(*self.snr_db) / 20)
+            level = _rms(audio) * 10 ** (-rng.uniform(min(self.snr_db), max(self.snr_db)) / 20)
             audio = audio + _at_level(np.resize(noise, len(audio)), level)
         return audio * np.float32(10 ** (rng.uniform(-self.gain_db, self.gain_db) / 20))
 
@@ -58,6 +61,10 @@ class Augmenter:
             return np.stack([starts, starts + widths], 2).astype(np.float32)
 
         return spans(self.time_masks, self.time_width), spans(self.band_masks, self.band_width)
+
+
+def _pick(choices: Sequence[Item], rng: np.random.Generator) -> Item:
+    return choices[int(rng.integers(len(choices)))]
 
 
 def _rms(audio: np.ndarray) -> float:

@@ -72,7 +72,8 @@ class Searcher:
         self.heads: Any = heads
         self.whisper: Any = None
         if "whisper" in heads:
-            self.whisper = self.heads["whisper"].asked(options.language, options.task)
+            head: Any = heads["whisper"]
+            self.whisper = head.asked(options.language, options.task)
             self.heads, allowed = {"attention": self.whisper}, self.whisper.writable(vocabulary.spellings)
             options = _for_whisper(options, self.whisper)
         self.vocabulary, self.frame_seconds, self.options = vocabulary, frame_seconds, options

@@ -33,7 +33,7 @@ class BytePairs(Tokenizer):
 
     def __init__(self, tokens: Sequence[str], model: bytes) -> None:
         super().__init__(BYTE_PAIRS, [tokens[0]])
-        self._subword_model = model
+        self._subword_model: bytes = model
         added = (token["content"] for token in json.loads(model)["added_tokens"])
         self.vocabulary = ByteVocabulary(tokens, added)
 

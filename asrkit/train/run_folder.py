@@ -53,7 +53,8 @@ class RunFolder:
             taken = [name for name in _OURS if (self.path / name).exists()]
             if taken and self.leads:
                 raise UserError(
-                    f"{self.path} is not a run, and its {taken[0]} would be overwritten. Choose another run_dir."
+                    f"{self.path} is not a run, and its {taken[0]} would be overwritten. "
+                    "Choose another run_dir."
                 )
             return None
         try:

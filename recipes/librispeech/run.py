@@ -1,4 +1,4 @@
-"""LibriSpeech, 100 hours or, with recipe=librispeech_960, all: python recipes/librispeech/run.py corpus=PATH [KEY=VALUE ...]"""
+"""LibriSpeech: python recipes/librispeech/run.py corpus=PATH [recipe=librispeech_960] [KEY=VALUE ...]"""
 
 from asrkit.cli.recipe import run_recipe
 

@@ -1,6 +1,6 @@
-"""Save a Hugging Face CTC model's output on a LibriSpeech folder, for the decoder benchmarks.
+"""Save a CTC model's output on a corpus, for the decoder benchmarks.
 
-    python scripts/bench/emissions.py LibriSpeech/test-clean test-clean.npz
+    python scripts/bench/emissions.py LibriSpeech/test-clean test-clean.npz [--model MODEL]
 
 The .npz holds `logits` [all frames, V], `lengths` [N], `ids` [N], `references` [N], `vocabulary` [V],
 `blank` and `frame_seconds`. `Emissions(...).save(path)` writes the same for any other model.
@@ -51,38 +51,30 @@ def spread(count: int, limit: int | None) -> np.ndarray:
 
 
 def main() -> None:
-    import soundfile
     import torch
-    from transformers import AutoModelForCTC, AutoProcessor
+
+    import asrkit
+    from asrkit.data.audio import read_utterance
+    from asrkit.data.importers import load_corpus
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpus", type=Path)
     parser.add_argument("output", type=Path)
     parser.add_argument("--model", default="facebook/wav2vec2-base-960h")
-    parser.add_argument("--limit", type=int, help="utterances, spread over the speakers")
+    parser.add_argument("--limit", type=int, help="take this many utterances, at even steps")
     args = parser.parse_args()
 
-    transcripts = sorted(args.corpus.rglob("*.trans.txt"))
-    lines = [
-        (path.parent, *line.split(" ", 1)) for path in transcripts for line in path.read_text().splitlines()
-    ]
-    folders, ids, references = zip(*[lines[row] for row in spread(len(lines), args.limit)], strict=True)
-    processor = AutoProcessor.from_pretrained(args.model)
-    model = AutoModelForCTC.from_pretrained(args.model).eval()
-    model.lm_head.register_forward_hook(  # In bfloat16 the logits would be too coarse to rank paths.
-        lambda head, inputs, _: (inputs[0].double() @ head.weight.double().T + head.bias).float()
-    )
-    logits = []
-    for folder, name in zip(folders, ids, strict=True):
-        audio, rate = soundfile.read(next(folder.glob(f"{name}.*")), dtype="float32")
-        inputs = processor(audio, sampling_rate=rate, return_tensors="pt").input_values
-        with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-            logits.append(model(inputs).logits[0].numpy())
-    vocabulary = processor.tokenizer.convert_ids_to_tokens(range(model.config.vocab_size))
-    seconds = model.config.inputs_to_logits_ratio / rate
-    Emissions(logits, list(ids), list(references), vocabulary, model.config.pad_token_id, seconds).save(
-        args.output
-    )
+    recognizer, corpus = asrkit.load(args.model, "cpu"), load_corpus(args.corpus, split="test")
+    model, utterances = recognizer.model, list(corpus.select(spread(len(corpus), args.limit)))
+    outputs = []
+    for utterance in utterances:
+        audio = torch.from_numpy(read_utterance(utterance, model.sample_rate))
+        with torch.inference_mode():
+            encoded, _ = model.encode(audio[None], torch.tensor([len(audio)]))
+            outputs.append(model.ctc.log_probs(encoded)[0].numpy())
+    ids, references = [u.id for u in utterances], recognizer.normalizer.many(u.text for u in utterances)
+    tokens = recognizer.tokenizer.vocabulary.tokens
+    Emissions(outputs, ids, references, tokens, 0, model.frame_seconds).save(args.output)
 
 
 if __name__ == "__main__":

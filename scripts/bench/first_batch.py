@@ -31,8 +31,9 @@ def write_manifest(folder: Path, lines: int) -> Path:
     with (path := folder / "train.jsonl").open("w") as file:
         for line in range(lines):
             file.write(
-                f'{{"id": "u{line}", "audio": "{line % FILES}.wav", "offset": 0, "duration": {6 + line % 599 / 100:.2f}, '
-                f'"text": "{clauses[line % 5000]} {clauses[line // 5000 % 5000]}", "speaker": "s{line // 500}"}}\n'
+                f'{{"id": "u{line}", "audio": "{line % FILES}.wav", "offset": 0, '
+                f'"duration": {6 + line % 599 / 100:.2f}, "speaker": "s{line // 500}", '
+                f'"text": "{clauses[line % 5000]} {clauses[line // 5000 % 5000]}"}}\n'
             )
     return path
 
@@ -73,7 +74,8 @@ def main() -> None:
             seconds, (peak, worker) = time.perf_counter() - started, memory_gb(process.pid)
             process.terminate()
     print(
-        f"{args.lines:,} lines: first step after {seconds:.1f} s, peak {peak:.2f} GB, {worker:.2f} GB more a worker"
+        f"{args.lines:,} lines: first step after {seconds:.1f} s, "
+        f"peak {peak:.2f} GB, {worker:.2f} GB more a worker"
     )
 
 

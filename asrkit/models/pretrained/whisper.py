@@ -109,7 +109,8 @@ class Block:
         return layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(x))))
 
     def __call__(self, x: Tensor, memory: Memory, looks: list[Tensor] | None) -> Tensor:
-        earlier = F.scaled_dot_product_attention(*self.project(x, None), is_causal=True)
+        queries, keys, values = self.project(x, None)
+        earlier = F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
         x = x + self.out(earlier.transpose(1, 2).flatten(2))
         x = x + self.cross(x, None, memory, looks)
         return x + self.feed(x)
