@@ -85,22 +85,23 @@ def compare_searches(recognizer: Recognizer, corpora: Corpora, settings: Setting
         lm = _build_lm(
             recognizer, Corpus.concat(list(corpora.train.values())), settings, run.path / "lm" / "lm.arpa"
         )
-    sample = TestSet(
-        recognizer, spread(Corpus.concat(list(corpora.dev.values())), _TUNING_UTTERANCES)
-    ).keep_encoded()
+    sample = TestSet(recognizer, spread(Corpus.concat(list(corpora.dev.values())), _TUNING_UTTERANCES))
     rows = _candidates(recognizer, settings, lm)
+    if any(tunable(options, settings["search"]) for options in rows.values()):
+        sample.keep_encoded()
     for name, options in rows.items():
         if plain := rows.get(options.name):
             options = options.updated({"ctc_weight": plain.ctc_weight})
-        rows[name] = tune(
-            lambda each: sample.evaluate(each).score, options, tunable(options, settings["search"])
-        ).best
+        axes = tunable(options, settings["search"])
+        rows[name] = tune(lambda each: sample.evaluate(each).score, options, axes).best if axes else options
         log.info(f"{name}: {describe_search(rows[name])}")
 
     found: dict[str, dict[str, Any]] = {name: {} for name in rows}
     errors = dict.fromkeys(rows, (0, 0))
     for set_name, corpus in {**corpora.dev, **corpora.test}.items():
-        test = TestSet(recognizer, corpus).keep_encoded()
+        test = TestSet(recognizer, corpus)
+        if len(rows) > 1:
+            test.keep_encoded()
         if missing := recognizer.tokenizer.missing(test.references):
             log.warning(f"{set_name}: {describe_missing(missing)}")
         for name, options in rows.items():
