@@ -16,6 +16,7 @@ from asrkit.kernels.ctc_prefix import extend_by_sums
 from asrkit.lm.neural import NeuralLm, save_neural_lm
 from asrkit.models.heads.attention import AttentionHead
 from asrkit.models.heads.ctc import CtcHead
+from asrkit.models.heads.transducer import TransducerHead
 from asrkit.search import forced, replay, searches
 from asrkit.search.label_beam import LabelBeam, shortlist_size
 from asrkit.search.options import SEARCHES, SearchOptions
@@ -60,7 +61,12 @@ def make_heads(size, seed=0, fusion=False):
     attention = AttentionHead(DIM, size, 2, 2, 32, fusion_lm={"dim": 8, "layers": 2} if fusion else None)
     if fusion:
         torch.nn.init.normal_(attention.fusion.out.weight)
-    return {"ctc": CtcHead(DIM, size).eval(), "attention": attention.eval()}
+    heads = {"ctc": CtcHead(DIM, size).eval(), "attention": attention.eval()}
+    with torch.random.fork_rng([]):
+        heads["transducer"] = TransducerHead(DIM, size, 16).eval()
+    # Untrained, it would find the empty sentence likeliest.
+    heads["transducer"].output.weight.data *= 30
+    return heads
 
 
 def search(heads, tokens, encoded, lengths, name, allowed=None, **options):

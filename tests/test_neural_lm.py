@@ -25,7 +25,8 @@ def test_the_loss_sums_each_label_and_the_end_as_stepping_does():
         for last, token in zip(sentence, sentence[1:], strict=False):
             expected -= lm.output(lm.step(torch.tensor([last]), memory)).log_softmax(1)[0, token].item()
     loss, count = lm({"targets": TARGETS, "target_lengths": LENGTHS})["lm"]
-    assert loss.item() == pytest.approx(expected, abs=1e-4) and count == 9
+    assert loss.item() == pytest.approx(expected, abs=1e-4)
+    assert count == 9
 
 
 def test_a_saved_lm_scores_the_same_and_only_over_its_own_tokens(tmp_path):
@@ -74,7 +75,8 @@ def test_the_attention_loss_ignores_padding_and_takes_empty_utterances():
         for i in range(3)
     ]
     loss, count = head.loss(encoded, frames, TARGETS, LENGTHS)
-    assert loss.item() == pytest.approx(sum(alone).item(), abs=1e-4) and count == 9
+    assert loss.item() == pytest.approx(sum(alone).item(), abs=1e-4)
+    assert count == LENGTHS.sum() + 2  # The row without frames has no end to predict.
 
 
 def test_deep_fusion_trains_the_gate_and_leaves_the_lm_frozen():

@@ -1,5 +1,6 @@
 """Working with the other processes of a run."""
 
+import atexit
 from typing import Any
 
 import torch.distributed as dist
@@ -21,6 +22,13 @@ def take_first_ranks_weights(model: nn.Module) -> None:
         shared = value.contiguous()
         dist.broadcast(shared, 0)
         value.copy_(shared)
+
+
+@atexit.register
+def _leave_group() -> None:
+    """A backend thread that outlives Python aborts its rank, and the launcher then ends the others."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 class Ranks(DDPStrategy):
