@@ -22,7 +22,7 @@ from asrkit.text.tokenizers import BLANK, Tokenizer
 from asrkit.text.vocabulary import WORD_START, Vocabulary
 
 # Such models are trained on sentences, and their attention's cost grows with the square of the length.
-CTC_LONGEST_SECONDS = 30
+CTC_LONGEST_SECONDS = 36  # Every LibriSpeech utterance is heard whole.
 ENGLISH_ONLY_SIZE = 51864  # Of Whisper's vocabulary.
 
 

@@ -1,6 +1,6 @@
 """wav2vec2 and Whisper against transformers' pipeline: speed, WER, and how many texts are the same.
 
-    python scripts/bench/pretrained.py LibriSpeech/test-clean [--limit 100] [--exact]
+    python scripts/bench/pretrained.py LibriSpeech/test-clean [--model openai/whisper-tiny] [--limit 100] [--exact]
 
 Both sides get decoded audio and run with their defaults, after one short call to warm up. asrkit's time
 includes word times. --exact adds asrkit in float32, which should write what the pipeline writes.
@@ -41,7 +41,7 @@ def ours(name, device, dtype=None, alone=False):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpus")
-    parser.add_argument("--models", nargs="+", default=["facebook/wav2vec2-base-960h", "openai/whisper-tiny"])
+    parser.add_argument("--model", default="facebook/wav2vec2-base-960h")
     parser.add_argument("--limit", type=int, default=30, help="utterances, spread over the corpus")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--exact", action="store_true", help="also run in float32, in batches")
@@ -52,6 +52,8 @@ def main() -> None:
     clock = time.process_time if args.cpu_time else time.perf_counter
 
     corpus = load_corpus(args.corpus)
+    if "whisper" in args.model:
+        corpus = corpus.select(corpus.durations <= 30)  # The pipeline refuses more.
     corpus = corpus.select(spread(len(corpus), args.limit))
     waveforms = [read_utterance(utterance, RATE) for utterance in corpus]
     seconds, plain = sum(map(len, waveforms)) / RATE, Normalizer()
@@ -63,19 +65,19 @@ def main() -> None:
         rows["asrkit, float32, batch 1"] = (ours, "float32", True)
 
     print(f"{len(corpus)} utterances, {seconds:.0f} s")
-    for name in args.models:
-        print(f"\n{name:28} {'speed':>8} {'ratio':>6} {'WER':>6} {'same text':>10}")
-        peer = None
-        for label, (make, *options) in rows.items():
-            recognise = make(name, args.device, *options)
-            recognise([waveforms[0][: 2 * RATE]])
-            started = clock()
-            texts = recognise(waveforms)
-            speed = seconds / (clock() - started)
-            peer = peer or (speed, texts)
-            wer = 100 * score(references, plain.many(texts)).words.rate
-            same = sum(a == b for a, b in zip(texts, peer[1], strict=True))
-            print(f"{label:28} {speed:7.1f}x {speed / peer[0]:6.2f} {wer:6.2f} {same:10}", flush=True)
+    name = args.model
+    print(f"\n{name:28} {'speed':>8} {'ratio':>6} {'WER':>6} {'same text':>10}")
+    peer = None
+    for label, (make, *options) in rows.items():
+        recognise = make(name, args.device, *options)
+        recognise([waveforms[0][: 2 * RATE]])
+        started = clock()
+        texts = recognise(waveforms)
+        speed = seconds / (clock() - started)
+        peer = peer or (speed, texts)
+        wer = 100 * score(references, plain.many(texts)).words.rate
+        same = sum(a == b for a, b in zip(texts, peer[1], strict=True))
+        print(f"{label:28} {speed:7.1f}x {speed / peer[0]:6.2f} {wer:6.2f} {same:10}", flush=True)
 
 
 if __name__ == "__main__":
