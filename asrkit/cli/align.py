@@ -71,6 +71,8 @@ def run(args: argparse.Namespace) -> None:
     else:
         raise UserError("expected a model, then a corpus, or a recording and its text as a file or in quotes")
     outputs = Outputs(corpus.column("id").to_pylist(), args.format, args.output)
+    # With the text given, bfloat16's rounding can change no word.
+    arguments.settings.setdefault("dtype", "auto")
     recognizer, _ = arguments.load(paths[0])
     signals = outputs.guarded(stream_utterance(each, recognizer.model.sample_rate) for each in corpus)
     alignments = recognizer.alignments(recognizer.encode(signals), corpus.column("text").to_pylist())

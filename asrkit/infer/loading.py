@@ -37,9 +37,9 @@ def load(
     """Load a model folder, a run folder, or a Hugging Face folder or name, onto a GPU if there is one.
 
     A model with the user's own encoder needs that class, or its dotted name, as `encoder`.
-    wav2vec2 and Whisper run in bfloat16 where that is fast, unless `dtype` is float32.
+    wav2vec2 and Whisper can run in bfloat16; `dtype="auto"` takes it where it is fast.
     """
-    where, precision = choose_device(device), str(dtype or "auto").removeprefix("torch.")
+    where, precision = choose_device(device), str(dtype or "float32").removeprefix("torch.")
     if precision not in DTYPES:
         raise unknown("dtype", precision, DTYPES)
     recognizer = read_model(model, encoder)

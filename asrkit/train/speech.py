@@ -159,7 +159,7 @@ class Training:
             prompts,
             window,
         )
-        bfloat16 = pretrained and trainer.precision == "bf16-mixed"  # As the finished model will run.
+        bfloat16 = pretrained and trainer.precision == "bf16-mixed"  # Near enough to rank checkpoints.
         self.validation = Validation(
             self.recognizer, corpora.dev, audio, trainer.global_rank, trainer.world_size, bfloat16
         )

@@ -1,9 +1,9 @@
 """wav2vec2 and Whisper against transformers' pipeline: speed, WER, and how many texts are the same.
 
-    python scripts/bench/pretrained.py LibriSpeech/test-clean [--model openai/whisper-tiny] [--limit 100] [--exact]
+    python scripts/bench/pretrained.py LibriSpeech/test-clean [--model openai/whisper-tiny] [--limit 100] [--bfloat16]
 
 Both sides get decoded audio and run with their defaults, after one short call to warm up. asrkit's time
-includes word times. --exact adds asrkit in float32, which should write what the pipeline writes.
+includes word times.
 """
 
 import argparse
@@ -44,8 +44,8 @@ def main() -> None:
     parser.add_argument("--model", default="facebook/wav2vec2-base-960h")
     parser.add_argument("--limit", type=int, default=30, help="utterances, spread over the corpus")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--exact", action="store_true", help="also run in float32, in batches")
-    parser.add_argument("--alone", action="store_true", help="also run in float32, one utterance at a time")
+    parser.add_argument("--bfloat16", action="store_true", help="also run in bfloat16")
+    parser.add_argument("--alone", action="store_true", help="also run one utterance at a time")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with one thread")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
@@ -59,10 +59,10 @@ def main() -> None:
     seconds, plain = sum(map(len, waveforms)) / RATE, Normalizer()
     references = plain.many(utterance.text for utterance in corpus)
     rows = {"transformers": (pipeline,), "asrkit": (ours,)}
-    if args.exact:
-        rows["asrkit, float32"] = (ours, "float32")
+    if args.bfloat16:
+        rows["asrkit, bfloat16"] = (ours, "bfloat16")
     if args.alone:
-        rows["asrkit, float32, batch 1"] = (ours, "float32", True)
+        rows["asrkit, batch 1"] = (ours, None, True)
 
     print(f"{len(corpus)} utterances, {seconds:.0f} s")
     name = args.model
