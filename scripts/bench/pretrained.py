@@ -1,6 +1,6 @@
 """wav2vec2 and Whisper against transformers' pipeline: speed, WER, and how many texts are the same.
 
-    python scripts/bench/pretrained.py LibriSpeech/test-clean [--model openai/whisper-tiny] [--limit 100] [--bfloat16]
+    python scripts/bench/pretrained.py LibriSpeech/test-clean [--model openai/whisper-tiny] [--bfloat16]
 
 Both sides get decoded audio and run with their defaults, after one short call to warm up. asrkit's time
 includes word times.
