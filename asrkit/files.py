@@ -15,6 +15,11 @@ from asrkit.errors import UserError
 _OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".xz": lzma.open}  # type: ignore[dict-item]
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With ~ as home. Unlike Path.expanduser, this lets a file's own name begin with a tilde."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 @contextmanager
 def open_input(path: str | Path, mode: str = "rb", **options: Any) -> Iterator[IO[Any]]:
     """Open a plain, .gz or .xz file. A failure to open or unpack it becomes a UserError."""

@@ -261,6 +261,26 @@ def test_deep_fusion_keeps_its_frozen_lm_in_the_model(train, cli, trained, beeps
     assert head.fusion.out.weight.abs().sum() > 0
 
 
+def test_a_broken_own_encoder_is_blamed_not_the_model(train_own, tmp_path):
+    (tmp_path / "conf/lone.py").write_text(OWN_ENCODER.replace(".mT), lengths", ".mT)"))
+    (tmp_path / "conf/typo.py").write_text("import torchh")
+    assert "must return two things" in train_own("model.encoder._target_=lone.Normed")[2]
+    assert "No module named 'torchh'" in train_own("model.encoder._target_=typo.Normed")[2]
+
+
+def test_a_tilde_is_home_everywhere_and_a_plus_may_name_a_known_key(
+    cli, trained, beeps, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run").symlink_to(trained)
+    settings = yaml.safe_load(cli("train", "--show", "data.train=[~/a,~/b]", "+trainer.max_epochs=1")[1])
+    assert settings["data"]["train"] == [f"{tmp_path}/a", f"{tmp_path}/b"]
+    assert settings["trainer"]["max_epochs"] == 1
+    assert cli("evaluate", "~/run", beeps[1], "--output=~/out")[0] == 0
+    assert (tmp_path / "out/scores.json").exists() and asrkit.load("~/run")
+
+
 def test_help_and_score_import_nothing_heavy(beeps):
     for command in (["--help"], ["score", beeps[1], beeps[1]], ["train", "--help"]):
         _, imports = finish(start(*command, program=("-X", "importtime", "-m", "asrkit")))

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from asrkit.cli.decoding import add_corpus_arguments, load_with_corpus
+from asrkit.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,8 @@ def run(args: argparse.Namespace) -> None:
     from asrkit.infer.evaluation import TestSet
     from asrkit.report.results import scores, summary, write_results
 
+    if args.output and args.output.is_file():
+        raise UserError(f"{args.output} is a file, and -o takes a folder")
     if args.output:
         args.output.mkdir(parents=True, exist_ok=True)  # A folder that cannot be made is better found now.
     evaluation = TestSet(recognizer, corpus).evaluate(options)

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    output = args.output.expanduser().resolve()
+    output = args.output.resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{args.output} is not an empty folder, and export overwrites nothing")
     if args.format != "onnx" and (args.int8 or args.chunk is not None):

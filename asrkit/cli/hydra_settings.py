@@ -43,7 +43,8 @@ def _split(override: str) -> tuple[str, str]:
 def _in_hydra_syntax(key: str, value: str) -> str:
     """Hydra's grammar rejects much that paths hold, and would read the folder 1e3 as a number."""
     bare = key.lstrip("+")
-    key = f"++{bare}" if bare.startswith(("search.", "model.encoder._target_")) else key
+    adds = (key != bare and "." in bare) or bare.startswith(("search.", "model.encoder._target_"))
+    key = f"++{bare}" if adds else key  # Whether or not the key is there already.
     if bare in PATH_KEYS and value != "null" and not re.fullmatch(r"""(["']).*\1""", value):
         if not re.fullmatch(r"\[.*\]", value) or Path(value).exists():
             return f"{key}={_quoted(value)}"
@@ -104,9 +105,12 @@ def compose_settings(
         for key, _ in pairs:
             exists = key in groups or any(f"{other}.".startswith(f"{key}.") for other in keys)
             if not exists and not key.startswith(("+", "search.", "model.encoder._target_")):
-                error = unknown("setting", key, keys)
+                section = key.rpartition(".")[0]
+                error = unknown("setting", key, [k for k in keys if k.startswith(f"{section}.")] or keys)
                 raise (
-                    UserError(f"{error} To add it, write +{key}.") if key.startswith(OPEN_SECTIONS) else error
+                    UserError(f"{error} If it is a new key, write +{key}.")
+                    if key.startswith(OPEN_SECTIONS)
+                    else error
                 )
         settings = _compose(merged, config_name, [_in_hydra_syntax(*pair) for pair in pairs], resolve=True)
     if isinstance(hotwords := settings["search"].get("hotwords"), str):

@@ -3,10 +3,12 @@
 import argparse
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 
 from asrkit.errors import UserError
 
@@ -44,8 +46,13 @@ def plain_errors() -> Iterator[None]:
         sys.exit(130)
 
 
+def with_home(words: Sequence[str]) -> list[str]:
+    """Shells leave the ~ in `--output=~/x` and `data.train=[~/a,~/b]` alone."""
+    return [re.sub(r"(?:^|(?<=[=\[,]))~(?=/)", lambda _: str(Path.home()), word) for word in words]
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    argv = list(sys.argv[1:] if argv is None else argv)
+    argv = with_home(sys.argv[1:] if argv is None else argv)
     top = argparse.ArgumentParser(prog="asrkit", description="Train, run and score speech recognisers.")
     commands = top.add_subparsers(dest="command", metavar="COMMAND", required=True)
     parsers = {

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     from asrkit.data.health import examine
     from asrkit.data.importers import Reader, read_corpus
 
-    output, ranking = (path and path.expanduser() for path in (args.output, args.ranking))
+    output, ranking = args.output, args.ranking
     longest = _LONGEST_SECONDS if args.max_seconds is None else args.max_seconds
     if not args.model and (ranking or args.max_seconds is not None):
         raise UserError("--ranking and --max-seconds need --model")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from asrkit.cli import train
-from asrkit.cli.main import plain_errors
+from asrkit.cli.main import plain_errors, with_home
 from asrkit.data.download import download
 
 
@@ -16,7 +16,7 @@ def run_recipe(name: str, urls: Sequence[str] = ()) -> None:
     parser.epilog = f"example: python {sys.argv[0]} corpus=PATH run_dir=exp/{name}"
     if urls:
         parser.add_argument("--url", action="append", help="without corpus=, get its archives from here")
-    args = parser.parse_intermixed_args()
+    args = parser.parse_intermixed_args(with_home(sys.argv[1:]))
     args.overrides = [f"recipe={name}", *args.overrides]
     with plain_errors():
         train.run(args, partial(download, name, args.url or urls) if urls else None)

@@ -8,6 +8,7 @@ from pathlib import Path
 import yaml
 
 from asrkit.errors import UserError
+from asrkit.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,9 +42,7 @@ def run(args: argparse.Namespace, find_corpus: Callable[[], Path] | None = None)
         if not settings["data"]["train"]:
             raise UserError("there is nothing to train on. Give data.train=PATH, or try recipe=demo.")
         automatic = settings["run_dir"] == "auto"
-        folder = (
-            automatic_folder(settings, recipe) if automatic else Path(settings["run_dir"], name).expanduser()
-        )
+        folder = automatic_folder(settings, recipe) if automatic else user_path(settings["run_dir"]) / name
         runs.append(({**settings, "run_dir": str(folder)}, name))
 
     sys.path.append(str(Path.cwd()))  # For the user's own encoder.

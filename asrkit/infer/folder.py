@@ -26,6 +26,8 @@ def find_folder(model: str | Path) -> Path:
             return folder
     if (Path(model) / "checkpoints").is_dir():
         raise UserError(f"{model}: this run has no model yet. Run its training command again to finish it.")
+    if Path(model).is_file():
+        raise UserError(f"{model}: a model is a folder, not a file. Give the run folder or its model/.")
     cause = f"it has no {CONFIG}" if Path(model).is_dir() else "there is no such folder"
     raise UserError(f"{model}: not a model or run folder: {cause}")
 

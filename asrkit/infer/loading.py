@@ -1,12 +1,13 @@
 """From a model's name or folder to a recogniser."""
 
 from pathlib import Path
-from pydoc import locate
+from pydoc import ErrorDuringImport, locate
 
 import safetensors.torch
 import torch
 
 from asrkit.errors import UserError, unknown
+from asrkit.files import user_path
 from asrkit.infer import folder as store
 from asrkit.infer.hub import find_pretrained
 from asrkit.infer.pretrained import convert
@@ -22,9 +23,12 @@ DTYPES = ("auto", "float32", "bfloat16")
 
 def import_encoder(target: str) -> Builder:
     """The class at a dotted name that the user, never a model folder, has given."""
-    found = locate(target)
+    try:
+        found = locate(target)
+    except ErrorDuringImport as error:
+        raise UserError(f"the encoder '{target}' cannot be imported: {error}") from None
     if not callable(found):
-        raise UserError(f"the encoder '{target}' cannot be imported. Is its module on PYTHONPATH?")
+        raise UserError(f"the encoder '{target}' is not found. Check the class's name, and PYTHONPATH.")
     return found
 
 
@@ -63,6 +67,9 @@ def text_tools(model: str | Path) -> tuple[Normalizer, Tokenizer]:
 
 def read_model(model: str | Path, encoder: Builder | str | None = None, headless: bool = False) -> Recognizer:
     """The model as it is stored, in float32 on the CPU. `headless` admits a bare pretrained encoder."""
+    if isinstance(encoder, torch.nn.Module):
+        raise UserError("`encoder` is the encoder's class, not an instance of it")
+    model = user_path(model) if str(model).startswith("~") else model
     if pretrained := find_pretrained(model):
         return convert(str(model), pretrained, headless)
     folder = store.find_folder(model)

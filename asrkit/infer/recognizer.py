@@ -21,6 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 from asrkit.data.audio import stream_array, stream_audio, stream_utterance
 from asrkit.data.corpus import Corpus
 from asrkit.errors import UserError, unknown
+from asrkit.files import user_path
 from asrkit.infer import folder as store
 from asrkit.infer.pieces import Cutter, Piece
 from asrkit.infer.seams import join, join_frames, own_frames, place_words
@@ -232,10 +233,13 @@ class Recognizer:
     def signal(self, audio: Audio, sample_rate: int | None = None) -> Iterator[np.ndarray]:
         """One channel at the model's rate, a block at a time."""
         if isinstance(audio, str | os.PathLike):
-            return stream_audio(Path(audio), self.model.sample_rate)
+            return stream_audio(user_path(audio), self.model.sample_rate)
         array, its_rate = audio if isinstance(audio, tuple) and len(audio) == 2 else (audio, sample_rate)
         if not isinstance(array, np.ndarray | Tensor):
-            raise UserError(f"audio is a path, an array or an (array, rate) pair, not {type(array).__name__}")
+            raise UserError(
+                f"audio is a path, an array or an (array, rate) pair, not {type(audio).__name__}. "
+                "Several inputs go in a list."
+            )
         if its_rate is None:
             raise UserError("an array needs its rate: pass (array, rate), or sample_rate=")
         samples = array.numpy(force=True) if isinstance(array, Tensor) else array

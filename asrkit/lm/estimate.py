@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from asrkit.errors import UserError
-from asrkit.files import open_input, replacing
+from asrkit.files import open_input, replacing, user_path
 from asrkit.lm.counts import (
     END,
     GRAM,
@@ -52,8 +52,9 @@ def train_ngram(
     An n-gram seen at most prune[n - 1] times is left out; the last threshold serves the orders above it.
     Counts wait on disk beside `output`, so memory is about 8 bytes a word plus a part for each worker.
     """
-    prune = _thresholds(order, prune)
-    output = Path(output)
+    if isinstance(sentences, str | Path):
+        raise UserError("train_ngram takes many sentences, such as a list or an open file, not one string")
+    prune, output = _thresholds(order, prune), user_path(output)
     _check_output(output)
     if workers is not None and workers < 1:
         raise UserError(f"workers must be at least 1, not {workers}")

@@ -16,7 +16,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from asrkit.errors import UserError
-from asrkit.files import cache_dir, replacing
+from asrkit.files import cache_dir, replacing, user_path
 from asrkit.lm.arpa import MAX_ORDER, read_arpa
 from asrkit.lm.automaton import ABSENT, NODE, ROOT, child, helper, kernel
 
@@ -122,7 +122,7 @@ def load_lm(path: str | Path | NgramLM) -> NgramLM:
         return path
     if not isinstance(path, str | os.PathLike):
         raise UserError(f"a language model is the path of an ARPA or KenLM file, not a {type(path).__name__}")
-    path = Path(path).expanduser().absolute()
+    path = user_path(path).absolute()
     try:
         if path.exists() and not path.is_file():
             raise UserError(f"{path}: a language model must be an ordinary file")

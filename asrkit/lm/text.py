@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from asrkit.errors import UserError, unknown
-from asrkit.files import read_lines
+from asrkit.files import read_lines, user_path
 from asrkit.text.normalize import Normalizer
 from asrkit.text.scripts import count_unspaced, join_han
 from asrkit.text.tokenizers import Tokenizer
@@ -50,8 +50,11 @@ def read_text(
     Without a normaliser, the text gets the one that a recogniser trained on it would have.
     `split` applies to a corpus that has several.
     """
+    sources = [sources] if isinstance(sources, str | Path) else sources
     # Every source is opened now, so that a wrong path is not found only after hours.
-    heads, rests = zip(*[_peek(_lines(Path(source), encoding, split)) for source in sources], strict=True)
+    heads, rests = zip(
+        *[_peek(_lines(user_path(source), encoding, split)) for source in sources], strict=True
+    )
     normalizer = normalizer or Normalizer.for_corpus(chain(*heads))
     sample, sentences = _peek(normalized(chain(*rests), normalizer))
     if not sample:

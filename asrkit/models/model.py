@@ -178,7 +178,10 @@ class Model(nn.Module):
         """The CTC head's logits for the middle block are appended to `middle`."""
         ctc = self.ctc
         if ctc is None or not (ctc.feedback or (ctc.intermediate and middle is not None)):
-            return self.encoder(features, lengths, **streaming)
+            output = self.encoder(features, lengths, **streaming)
+            if isinstance(output, Tensor):
+                raise UserError("the encoder's forward must return two things: its output, and the lengths")
+            return output
         return self.encoder(features, lengths, tap=partial(ctc.tap, kept=middle), **streaming)
 
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:

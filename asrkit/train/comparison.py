@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from asrkit.data.corpus import Corpus
-from asrkit.files import write_json, write_text
+from asrkit.files import user_path, write_json, write_text
 from asrkit.infer.evaluation import TestSet
 from asrkit.infer.folder import store_search
 from asrkit.infer.recognizer import Recognizer
@@ -55,7 +55,7 @@ def _build_lm(recognizer: Recognizer, corpus: Corpus, settings: Settings, output
     options, normalizer = settings["lm"], recognizer.normalizer
     if options["text"]:
         text = read_text([options["text"]], normalizer, settings["data"]["encoding"])
-        size = Path(options["text"]).expanduser().stat().st_size
+        size = user_path(options["text"]).stat().st_size
     else:
         text = LmText(
             filter(None, texts_of(corpus, normalizer)),

@@ -130,7 +130,8 @@ def check(settings: Settings, known: Mapping[str, Any]) -> None:
         theirs = key.startswith("model.encoder.") and "model.encoder._target_" in given
         rule = RULES.get(key) or RULES.get(key.rpartition(".")[2])
         if rule and not theirs and not rule.holds(value):
-            raise UserError(f"{key} must be {rule.wanted}, not {value!r}")
+            hint = ". To sweep over values, add -m." if isinstance(value, str) and "," in value else ""
+            raise UserError(f"{key} must be {rule.wanted}, not {value!r}{hint}")
     for key in keys.keys() - given.keys():
         if not key.startswith("model.encoder."):
             raise UserError(f"the setting {key} is missing")

@@ -8,6 +8,7 @@ from asrkit.data.corpus import Corpus
 from asrkit.data.importers.layouts import SINGLE, discover, split_role
 from asrkit.data.importers.rows import Reader
 from asrkit.errors import UserError
+from asrkit.files import user_path
 
 __all__ = ["Reader", "load_corpus", "read_corpus", "split_role", "splits"]
 
@@ -49,7 +50,7 @@ def read_corpus(source: str | Path, split: str | None, reader: Reader) -> Corpus
 
 
 def _existing(source: str | Path) -> Path:
-    path = Path(source).expanduser()
+    path = user_path(source)
     if not os.fspath(source) or not path.exists():
         raise UserError(f"{source}: no such file or folder")
     if not path.is_dir() and not path.is_file():
