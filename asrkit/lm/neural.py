@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from asrkit.errors import UserError
-from asrkit.files import read_lines, replacing
+from asrkit.files import read_lines, replacing, write_json
 
 FORMAT, VERSION = "asrkit-neural-lm", 1
 IGNORED = -100
@@ -80,8 +80,7 @@ def save_neural_lm(lm: NeuralLm, tokens: Sequence[str], folder: str | Path) -> N
     with replacing(Path(folder, "model.safetensors")) as scratch:
         scratch.write_bytes(save(weights))
     config = {"format": FORMAT, "version": VERSION, "model": lm.config, "tokens": list(tokens)}
-    with replacing(Path(folder, "config.json")) as scratch:
-        scratch.write_text(json.dumps(config, ensure_ascii=False, indent=1) + "\n", encoding="utf-8")
+    write_json(Path(folder, "config.json"), config)
 
 
 def load_neural_lm(folder: str | Path, tokens: Sequence[str]) -> NeuralLm:

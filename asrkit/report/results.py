@@ -58,7 +58,8 @@ def scores(evaluation: Evaluation) -> dict[str, Any]:
     }
 
 
-def write_results(evaluation: Evaluation, folder: Path) -> None:
+def write_results(evaluation: Evaluation, folder: Path) -> dict[str, Any]:
+    """Returns what scores.json holds."""
     test = evaluation.test
     ids = test.corpus.column("id").to_pylist()
     lines = (
@@ -71,4 +72,6 @@ def write_results(evaluation: Evaluation, folder: Path) -> None:
         folder / "alignments.txt", "".join(f"{id}\n{alignment(ref, hyp)}\n\n" for id, ref, hyp in rows)
     )
     write_text(folder / "summary.txt", summary(evaluation) + "\n")
-    write_json(folder / "scores.json", scores(evaluation))
+    figures = scores(evaluation)
+    write_json(folder / "scores.json", figures)
+    return figures

@@ -11,7 +11,7 @@ from pathlib import Path
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 from asrkit.errors import UserError, unknown
-from asrkit.files import open_input, replacing
+from asrkit.files import open_input, replacing, write_json
 from asrkit.text.scripts import join_han
 from asrkit.text.vocabulary import WORD_START, Vocabulary
 
@@ -78,9 +78,7 @@ class Tokenizer:
         if self._subword_model:
             with replacing(Path(folder, _MODEL_FILES[self.kind])) as path:
                 path.write_bytes(self._subword_model)
-        with replacing(Path(folder, _TOKENS_FILE)) as path:
-            stored = {"kind": self.kind, "tokens": self.vocabulary.tokens}
-            path.write_text(json.dumps(stored, ensure_ascii=False, indent=1) + "\n", encoding="utf-8")
+        write_json(Path(folder, _TOKENS_FILE), {"kind": self.kind, "tokens": self.vocabulary.tokens})
 
     def _split(self, text: str) -> Iterable[str]:
         if self.kind == "word":

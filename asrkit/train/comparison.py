@@ -13,7 +13,7 @@ from asrkit.infer.recognizer import Recognizer
 from asrkit.infer.tuning import tunable, tune
 from asrkit.lm.estimate import train_ngram
 from asrkit.lm.text import LmText, in_units, read_text
-from asrkit.report.results import describe_missing, describe_search, scores, write_results
+from asrkit.report.results import describe_missing, describe_search, write_results
 from asrkit.report.tables import search_table
 from asrkit.search.options import SearchOptions, fitting_searches
 from asrkit.train.corpora import Corpora
@@ -106,8 +106,7 @@ def compare_searches(recognizer: Recognizer, corpora: Corpora, settings: Setting
             log.warning(f"{set_name}: {describe_missing(missing)}")
         for name, options in rows.items():
             evaluation = test.evaluate(options)
-            write_results(evaluation, results / set_name / name)
-            found[name][set_name] = scores(evaluation)
+            found[name][set_name] = write_results(evaluation, results / set_name / name)
             if set_name in corpora.dev:
                 errors[name] = (
                     errors[name][0] + evaluation.score.counts().errors,
