@@ -1,9 +1,10 @@
 """Decoding a whole corpus and scoring the result."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from time import perf_counter
 
 import numpy as np
@@ -13,7 +14,7 @@ from asrkit.data.cache import AudioCache
 from asrkit.data.corpus import Corpus, Utterance
 from asrkit.infer.recognizer import Encoded, Recognizer, Transcript
 from asrkit.search.options import SearchOptions
-from asrkit.text.scoring import Score, score
+from asrkit.text.scoring import Score, Tally
 
 log = logging.getLogger(__name__)
 
@@ -28,23 +29,21 @@ class Evaluation:
     options: SearchOptions
     transcripts: list[Transcript]
     hypotheses: list[str]
-    score: Score
+    tally: Tally
     seconds: float  # Reading, encoder and search.
 
+    @cached_property
+    def score(self) -> Score:
+        return self.tally.score()
+
+    @cached_property
     def by_language(self) -> dict[str, Score]:
         groups = defaultdict(list)
         for position, language in enumerate(self.test.corpus.column("language").to_pylist()):
             groups[language or "unknown"].append(position)
         if set(groups) == {"unknown"}:
             return {}
-        return {
-            language: score(
-                [self.test.references[position] for position in positions],
-                [self.hypotheses[position] for position in positions],
-                self.score.phones,
-            )
-            for language, positions in sorted(groups.items())
-        }
+        return {language: self.tally.score(positions) for language, positions in sorted(groups.items())}
 
 
 class TestSet:
@@ -61,6 +60,11 @@ class TestSet:
         self._kept: list[Encoded] | None = None
         self._encoder_seconds = 0.0
 
+    @cached_property
+    def missing(self) -> Counter[str]:
+        """What the references have and the model's vocabulary lacks."""
+        return self.recognizer.tokenizer.missing(self.references)
+
     def _signal(self, utterance: Utterance) -> Iterator[np.ndarray]:
         model = self.recognizer.model
         try:
@@ -75,9 +79,10 @@ class TestSet:
 
     def keep_encoded(self) -> "TestSet":
         """Run the encoder now, once for all later searches."""
-        started = perf_counter()
-        self._kept = list(self.encoded())
-        self._encoder_seconds = perf_counter() - started
+        if self._kept is None:
+            started = perf_counter()
+            self._kept = list(self.encoded())
+            self._encoder_seconds = perf_counter() - started
         return self
 
     def encoded(self) -> Iterable[Encoded]:
@@ -88,5 +93,5 @@ class TestSet:
         transcripts = self.recognizer.decode(self.encoded(), options)
         seconds = perf_counter() - started + self._encoder_seconds
         hypotheses = self.recognizer.normalizer.many(transcript.text for transcript in transcripts)
-        result = score(self.references, hypotheses, self.recognizer.phones)
-        return Evaluation(self, options, transcripts, hypotheses, result, seconds)
+        tally = Tally(self.references, hypotheses, self.recognizer.phones)
+        return Evaluation(self, options, transcripts, hypotheses, tally, seconds)

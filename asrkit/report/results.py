@@ -34,11 +34,11 @@ def describe_missing(missing: Counter[str]) -> str:
 def summary(evaluation: Evaluation) -> str:
     test = evaluation.test
     lines = [evaluation.score.summary()]
-    for language, score in evaluation.by_language().items():
+    for language, score in evaluation.by_language.items():
         lines.append(f"{language}: {score.summary().splitlines()[0]}")
     lines += [f"text: {test.recognizer.normalizer.describe()}", describe_search(evaluation.options)]
-    if missing := test.recognizer.tokenizer.missing(test.references):
-        lines.append(describe_missing(missing))
+    if test.missing:
+        lines.append(describe_missing(test.missing))
     if test.unreadable:
         lines.append(f"{len(test.unreadable)} unreadable, counted as errors")
     return "\n".join(lines)
@@ -48,10 +48,10 @@ def scores(evaluation: Evaluation) -> dict[str, Any]:
     test = evaluation.test
     return {
         **evaluation.score.as_dict(),
-        "languages": {name: score.as_dict() for name, score in evaluation.by_language().items()},
+        "languages": {name: score.as_dict() for name, score in evaluation.by_language.items()},
         "normalization": test.recognizer.normalizer.describe(),
         "search": asdict(evaluation.options),
-        "missing_from_vocabulary": test.recognizer.tokenizer.missing(test.references),
+        "missing_from_vocabulary": test.missing,
         "unreadable": test.unreadable,
         "audio_seconds": float(test.corpus.durations.sum()),
         "decoding_seconds": evaluation.seconds,

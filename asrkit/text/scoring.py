@@ -1,7 +1,7 @@
 """Error rates: the fewest edits that turn each reference into its hypothesis, over the references' length."""
 
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,7 +10,8 @@ from rapidfuzz.distance import Levenshtein
 from asrkit.errors import UserError
 from asrkit.text.scripts import characters, count_unspaced, mixed_units
 
-_UNIT_NAMES = {"wer": "words", "cer": "characters", "mer": "characters and words", "per": "phones"}
+UNIT_NAMES = {"wer": "words", "cer": "characters", "mer": "characters and words", "per": "phones"}
+_UNIT_OF = {"wer": 0, "per": 0, "cer": 1, "mer": 2}  # Words, characters, or mixed units.
 _STRAY_SHARE = 0.02  # Less of a script than this, such as a few names, does not make a text mixed.
 _LONG = 5000  # From this length, searching a band that widens beats filling the whole table.
 
@@ -79,11 +80,14 @@ class Score:
         share = self.unspaced / max(self.mixed.length, 1)
         return "wer" if share < _STRAY_SHARE else "cer" if share > 1 - _STRAY_SHARE else "mer"
 
+    @property
+    def rates(self) -> list[str]:
+        """The rates that mean something for this text, the headline first."""
+        return [self.headline, *(["cer"] if self.headline in ("wer", "mer") else [])]
+
     def counts(self, name: str | None = None) -> Counts:
         """The counts behind a rate; by default, the headline."""
-        return {"wer": self.words, "per": self.words, "cer": self.chars, "mer": self.mixed}[
-            name or self.headline
-        ]
+        return (self.words, self.chars, self.mixed)[_UNIT_OF[name or self.headline]]
 
     def as_dict(self) -> dict[str, Any]:
         rates = {name: self.counts(name).rate for name in ("wer", "cer", "mer", self.headline)}
@@ -98,69 +102,93 @@ class Score:
         }
 
     def summary(self) -> str:
-        """A line for each rate that means something for this text, the headline first."""
         lines = []
-        for name in [self.headline, *(["cer"] if self.headline in ("wer", "mer") else [])]:
+        for name in self.rates:
             counts = self.counts(name)
             lines.append(
                 f"{name.upper()} {100 * counts.rate:.2f} %  ({counts.errors} errors in {counts.length} "
-                f"{_UNIT_NAMES[name]}: {counts.substitutions} substitutions, {counts.deletions} deletions, "
+                f"{UNIT_NAMES[name]}: {counts.substitutions} substitutions, {counts.deletions} deletions, "
                 f"{counts.insertions} insertions)"
             )
         return "\n".join([*lines, f"{self.wrong_utterances} of {self.utterances} utterances have errors"])
 
 
+Row = tuple[int, int, int, int]  # The fields of Counts.
+
+
+class Tally:
+    """Compares normalised texts, and keeps each pair's counts, from which any part of the set is scored."""
+
+    def __init__(self, references: Sequence[str], hypotheses: Sequence[str], phones: bool = False) -> None:
+        if isinstance(references, str) or isinstance(hypotheses, str) or len(references) != len(hypotheses):
+            raise UserError("scoring takes a list of references and a list of as many hypotheses")
+        self.phones = phones
+        self._unspaced = [0 if phones else count_unspaced(text) for text in references]
+        words = list(map(_count, map(str.split, references), map(str.split, hypotheses)))
+        chars = list(map(_count, map(characters, references), map(characters, hypotheses)))
+        mixed = [
+            _count(mixed_units(ref), mixed_units(hyp)) if unspaced or (not phones and count_unspaced(hyp)) else row
+            for ref, hyp, unspaced, row in zip(references, hypotheses, self._unspaced, words, strict=True)
+        ]
+        self._rows = words, chars, mixed
+
+    def rows(self, rate: str) -> list[Row]:
+        """Each pair's hits, substitutions, deletions and insertions."""
+        return self._rows[_UNIT_OF[rate]]
+
+    def score(self, positions: Iterable[int] | None = None) -> Score:
+        """Of the pairs at these positions, or of all."""
+        chosen = list(range(len(self._unspaced)) if positions is None else positions)
+        parts = [[rows[at] for at in chosen] for rows in self._rows]
+        words, chars, mixed = (Counts(*map(sum, zip(*part, strict=True))) for part in parts)
+        wrong = sum(any(row[1:]) for row in parts[2])
+        unspaced = sum(self._unspaced[at] for at in chosen)
+        return Score(words, chars, mixed, len(chosen), wrong, unspaced, self.phones)
+
+
 def score(references: Sequence[str], hypotheses: Sequence[str], phones: bool = False) -> Score:
     """Compare normalised texts, pair by pair."""
-    if isinstance(references, str) or isinstance(hypotheses, str) or len(references) != len(hypotheses):
-        raise UserError("scoring takes a list of references and a list of as many hypotheses")
-    words, wrong = _count(references, hypotheses, str.split)
-    chars, _ = _count(references, hypotheses, characters)
-    unspaced = 0 if phones else sum(map(count_unspaced, references))
-    mixed = words
-    if unspaced or (not phones and any(map(count_unspaced, hypotheses))):
-        mixed, wrong = _count(references, hypotheses, mixed_units)
-    return Score(words, chars, mixed, len(references), wrong, unspaced, phones)
+    return Tally(references, hypotheses, phones).score()
 
 
-def _count(
-    references: Iterable[str], hypotheses: Iterable[str], units: Callable[[str], Sequence[str]]
-) -> tuple[Counts, int]:
-    """The edits in all, and how many pairs have any. RapidFuzz is the aligner inside jiwer."""
-    length = wrong = 0
-    edits = {"replace": 0, "delete": 0, "insert": 0}
-    for reference, hypothesis in zip(references, hypotheses, strict=True):
-        expected = units(reference)
-        length += len(expected)
-        if reference != hypothesis:
-            hint = 64 if len(expected) > _LONG else None
-            steps = Levenshtein.editops(expected, units(hypothesis), score_hint=hint).as_list()
-            wrong += bool(steps)
-            for step in steps:
-                edits[step[0]] += 1
-    hits = length - edits["replace"] - edits["delete"]
-    return Counts(hits, edits["replace"], edits["delete"], edits["insert"]), wrong
+def edits(expected: Sequence[str], found: Sequence[str]) -> list[tuple[str, int, int]]:
+    """Each "replace", "delete" and "insert", with its place in both. RapidFuzz is also jiwer's aligner."""
+    if expected == found:
+        return []
+    return Levenshtein.editops(expected, found, score_hint=64 if len(expected) > _LONG else None).as_list()
+
+
+def _count(expected: Sequence[str], found: Sequence[str]) -> Row:
+    kinds = [edit[0] for edit in edits(expected, found)]
+    replaced, deleted = kinds.count("replace"), kinds.count("delete")
+    return len(expected) - replaced - deleted, replaced, deleted, len(kinds) - replaced - deleted
+
+
+def _columns(expected: list[str], found: list[str]) -> Iterator[tuple[str, str, str]]:
+    """The cells of the three lines of an alignment. Those of a column are equally wide."""
+    done = 0
+    for kind, at, there in [*edits(expected, found), ("end", len(expected), 0)]:
+        for unit in expected[done:at]:
+            size = _width(unit)
+            yield (unit, unit, " " * size) if size else (unit + " ", unit + " ", " ")
+        if kind == "end":
+            return
+        ref, hyp = "" if kind == "insert" else expected[at], "" if kind == "delete" else found[there]
+        size, done = max(_width(ref), _width(hyp), 1), at + bool(ref)
+        ref, hyp = (cell + " " * (size - _width(cell)) if cell else "*" * size for cell in (ref, hyp))
+        yield ref, hyp, {"replace": "S", "delete": "D", "insert": "I"}[kind].ljust(size)
 
 
 def alignment(reference: str, hypothesis: str, width: int = 120) -> str:
     """REF and HYP lines in columns, over a line that marks each S, D and I. Long texts wrap at `width`."""
-    import jiwer  # Here, so that plain scoring starts without it.
-
-    aligned = jiwer.process_words(" ".join(mixed_units(reference)), " ".join(mixed_units(hypothesis)))
-    blocks: list[list[list[str]]] = [[["REF:", "HYP:", "    "]]]
-    used = 4
-    for chunk in aligned.alignments[0]:
-        expected = aligned.references[0][chunk.ref_start_idx : chunk.ref_end_idx]
-        found = aligned.hypotheses[0][chunk.hyp_start_idx : chunk.hyp_end_idx]
-        mark = "" if chunk.type == "equal" else chunk.type[0].upper()
-        for ref, hyp in zip(expected or [""] * len(found), found or [""] * len(expected), strict=True):
-            size = max(_width(ref), _width(hyp), 1)
-            if used > 4 and used + 1 + size > width:
-                blocks.append([blocks[0][0]])
-                used = 4
-            cells = (ref or "*" * size, hyp or "*" * size, mark)
-            blocks[-1].append([cell + " " * (size - _width(cell)) for cell in cells])
-            used += 1 + size
+    blocks, used = [[("REF:", "HYP:", "    ")]], 4
+    for column in _columns(mixed_units(reference), mixed_units(hypothesis)):
+        size = len(column[2])
+        if used > 4 and used + 1 + size > width:
+            blocks.append([blocks[0][0]])
+            used = 4
+        blocks[-1].append(column)
+        used += 1 + size
     return "\n".join(" ".join(row).rstrip() for block in blocks for row in zip(*block, strict=True))
 
 
