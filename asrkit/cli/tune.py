@@ -22,8 +22,7 @@ def run(args: argparse.Namespace) -> None:
     from asrkit.infer.folder import find_folder, store_search
     from asrkit.infer.hub import find_pretrained
     from asrkit.infer.tuning import tunable, tune
-    from asrkit.report.results import describe_search
-    from asrkit.report.tables import tuning_grid
+    from asrkit.report.tables import describe_search, tuning_grid
 
     axes = tunable(options, fixed=arguments.search)
     if not axes and not args.save:

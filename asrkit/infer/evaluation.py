@@ -9,9 +9,10 @@ from time import perf_counter
 
 import numpy as np
 
-from asrkit.data.audio import AudioError, stream_utterance
+from asrkit.data.audio import AudioError
 from asrkit.data.cache import AudioCache
 from asrkit.data.corpus import Corpus, Utterance
+from asrkit.data.media import Form
 from asrkit.infer.recognizer import Encoded, Recognizer, Transcript
 from asrkit.search.options import SearchOptions
 from asrkit.text.scoring import Score, Tally
@@ -51,11 +52,11 @@ class TestSet:
 
     __test__ = False
 
-    def __init__(self, recognizer: Recognizer, corpus: Corpus, cache: AudioCache | None = None) -> None:
+    def __init__(
+        self, recognizer: Recognizer, corpus: Corpus, cache: AudioCache | Form | None = None
+    ) -> None:
         self.recognizer, self.corpus, self.cache = recognizer, corpus, cache
-        self.references = [
-            text for chunk in corpus.text_chunks() for text in recognizer.normalizer.many(chunk)
-        ]
+        self.references = list(corpus.texts(recognizer.normalizer))
         self.unreadable: dict[str, str] = {}
         self._kept: list[Encoded] | None = None
         self._encoder_seconds = 0.0
@@ -66,12 +67,11 @@ class TestSet:
         return self.recognizer.tokenizer.missing(self.references)
 
     def _signal(self, utterance: Utterance) -> Iterator[np.ndarray]:
-        model = self.recognizer.model
         try:
             if self.cache and 0 < utterance.duration <= _LONGEST_CACHED:
                 yield self.cache.read(utterance)
             else:
-                yield from stream_utterance(utterance, model.sample_rate)
+                yield from self.recognizer.model.form.stream(utterance)
         except AudioError as error:
             if utterance.id not in self.unreadable:
                 log.warning(f"counted as errors: {error}")

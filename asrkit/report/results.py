@@ -6,23 +6,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from asrkit.data.corpus import Corpus
 from asrkit.files import write_json, write_text
 from asrkit.infer.evaluation import Evaluation
+from asrkit.infer.recognizer import Recognizer
+from asrkit.report.excerpts import excerpts
 from asrkit.report.formats import record
-from asrkit.search.options import SearchOptions
+from asrkit.report.outcome import EXTENTS, Line, Outcome, estimates, write_lines
+from asrkit.report.page import View, view
+from asrkit.report.tables import describe_search
 from asrkit.text.scoring import alignment
-
-
-def describe_search(options: SearchOptions) -> str:
-    """As it would be typed, without the settings that play no part."""
-    names = ["beam"] * (options.name != "greedy") + ["ctc_weight"] * (options.name in ("rescore", "joint"))
-    names += ["lm", "alpha", "beta"] * bool(options.lm) + ["neural_lm", "neural_weight"] * bool(
-        options.neural_lm
-    )
-    names += ["language"] * bool(options.language) + ["task"] * bool(options.task)
-    return " ".join(
-        [f"search={options.name}", *(f"search.{name}={getattr(options, name)}" for name in names)]
-    )
 
 
 def describe_missing(missing: Counter[str]) -> str:
@@ -58,20 +51,43 @@ def scores(evaluation: Evaluation) -> dict[str, Any]:
     }
 
 
-def write_results(evaluation: Evaluation, folder: Path) -> dict[str, Any]:
-    """Returns what scores.json holds."""
+def _outcome(evaluation: Evaluation) -> Outcome:
     test = evaluation.test
-    ids = test.corpus.column("id").to_pylist()
-    lines = (
-        json.dumps(record(*pair), ensure_ascii=False) + "\n"
-        for pair in zip(ids, evaluation.transcripts, strict=True)
+    unit, scale = EXTENTS[test.recognizer.model.form.medium]
+    ids, speakers, languages = (
+        test.corpus.column(name).to_pylist() for name in ("id", "speaker", "language")
     )
-    write_text(folder / "hypotheses.jsonl", "".join(lines))
-    rows = zip(ids, test.references, evaluation.hypotheses, strict=True)
+    extents = (scale * test.corpus.durations).round(3).tolist()
+    lines = list(map(Line, ids, test.references, evaluation.hypotheses, speakers, languages, extents))
+    search = describe_search(evaluation.options, private=True)
+    return Outcome(lines, evaluation.tally, unit, search, test.recognizer.normalizer.describe())
+
+
+def write_results(evaluation: Evaluation, folder: Path) -> tuple[Outcome, dict[str, Any]]:
+    """Returns what utterances.jsonl and scores.json hold."""
+    outcome, figures = _outcome(evaluation), scores(evaluation)
+    records = map(record, (line.id for line in outcome.lines), evaluation.transcripts)
     write_text(
-        folder / "alignments.txt", "".join(f"{id}\n{alignment(ref, hyp)}\n\n" for id, ref, hyp in rows)
+        folder / "hypotheses.jsonl", "".join(json.dumps(r, ensure_ascii=False) + "\n" for r in records)
     )
+    aligned = (f"{line.id}\n{alignment(line.reference, line.hypothesis)}\n\n" for line in outcome.lines)
+    write_text(folder / "alignments.txt", "".join(aligned))
     write_text(folder / "summary.txt", summary(evaluation) + "\n")
-    figures = scores(evaluation)
+    write_lines(outcome, folder)
     write_json(folder / "scores.json", figures)
-    return figures
+    return outcome, figures
+
+
+def set_view(
+    name: str, outcome: Outcome, figures: dict[str, Any], recognizer: Recognizer, corpus: Corpus
+) -> View:
+    """A set's part of the page, from what `write_results` returned."""
+    shown = view(name, [outcome], estimates([outcome], [name]))
+    worst = [corpus[each["at"]] for each in shown["featured"]]
+    for each, excerpt in zip(shown["featured"], excerpts(recognizer, worst), strict=True):
+        each |= excerpt
+    if missing := figures["missing_from_vocabulary"]:
+        shown["notes"].append(f"Units {describe_missing(missing)}.")
+    if unreadable := figures["unreadable"]:
+        shown["notes"].append(f"{len(unreadable)} unreadable, counted as errors.")
+    return shown

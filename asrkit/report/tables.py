@@ -2,11 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from rich.cells import cell_len
 
 from asrkit.infer.tuning import Tuning
+from asrkit.search.options import BEAMLESS, SearchOptions
+
+Results = Mapping[str, Mapping[str, Mapping[str, Any]]]  # {search: {set: its scores.json}}
+
+
+def describe_search(options: SearchOptions, private: bool = False) -> str:
+    """As it would be typed, without the settings that play no part. `private` leaves out folders."""
+    used = {
+        ("beam",): options.name not in BEAMLESS,
+        ("ctc_weight",): options.name in ("rescore", "joint", "refine"),
+        ("passes", "threshold"): options.name == "refine",
+        ("lm", "alpha", "beta"): options.lm,
+        ("neural_lm", "neural_weight"): options.neural_lm,
+        ("language",): options.language,
+        ("task",): options.task,
+    }
+    values = {name: getattr(options, name) for names, wanted in used.items() if wanted for name in names}
+    if private:
+        values |= {name: Path(values[name]).name for name in ("lm", "neural_lm") if name in values}
+    return " ".join([f"search={options.name}", *(f"search.{name}={value}" for name, value in values.items())])
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -22,8 +43,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(map(line, [header, rule, *rows]))
 
 
-def search_table(results: Mapping[str, Mapping[str, Mapping[str, Any]]], default: str) -> str:
-    """A row a search, from {search: {set: its scores.json}}. Speed is that on the last set."""
+def search_rows(results: Results, default: str) -> tuple[list[str], list[list[str]]]:
+    """A header, and a row a search. Speed is that on the last set."""
     first = next(iter(results.values()))
     columns = [
         (name, rate)
@@ -36,8 +57,35 @@ def search_table(results: Mapping[str, Mapping[str, Mapping[str, Any]]], default
         rates = [f"{100 * sets[name][rate]:.2f}" for name, rate in columns]
         speed = f"{last['audio_seconds'] / last['decoding_seconds']:.0f}"
         rows.append([search + " *" * (search == default), *rates, speed])
-    header = ["search", *(f"{name} {rate.upper()} %" for name, rate in columns), "x real time"]
-    return table(header, rows) + "\n\n* best on the dev set, and now the model's default"
+    return ["search", *(f"{name} {rate.upper()} %" for name, rate in columns), "x real time"], rows
+
+
+def search_table(results: Results, default: str) -> str:
+    return table(*search_rows(results, default)) + "\n\n* best on the dev set, and now the model's default"
+
+
+def comparison_table(name: str, figures: Mapping[str, Any]) -> str:
+    """From a set's `estimates`."""
+
+    def percent(value: float, interval: tuple[float, float] | None, sign: str = "") -> list[str]:
+        bounds = " to ".join(f"{100 * bound:{sign}.2f}" for bound in interval or ())
+        return [f"{100 * value:{sign}.2f}", bounds]
+
+    rows = []
+    for rate in figures["systems"][0]["rates"]:
+        for system in figures["systems"]:
+            own, test = system["rates"][rate], ["", "", ""]
+            if p := own.get("p_value"):
+                test = percent(own["difference"], own["difference_interval"], "+")
+                test.append("<0.0001" if p < 1e-4 else f"{p:.4f}")
+            shown = system["name"].replace("|", "\\|")
+            rows.append([shown, rate.upper(), *percent(own["rate"], own["interval"]), *test])
+    header = [name, "rate", "%", "95 % interval", "difference", "95 % interval", "p"]
+    speakers = f" of {figures['blocks']} speakers" * (figures["resampled_by"] == "speaker")
+    return (
+        f"{table(header, rows)}\n\n{figures['utterances']} utterances{speakers}, resampled by "
+        f"{figures['resampled_by']}. p is from a paired permutation test against the first row."
+    )
 
 
 def tuning_grid(tuning: Tuning) -> str:

@@ -127,7 +127,9 @@ class Tally:
         words = list(map(_count, map(str.split, references), map(str.split, hypotheses)))
         chars = list(map(_count, map(characters, references), map(characters, hypotheses)))
         mixed = [
-            _count(mixed_units(ref), mixed_units(hyp)) if unspaced or (not phones and count_unspaced(hyp)) else row
+            _count(mixed_units(ref), mixed_units(hyp))
+            if unspaced or (not phones and count_unspaced(hyp))
+            else row
             for ref, hyp, unspaced, row in zip(references, hypotheses, self._unspaced, words, strict=True)
         ]
         self._rows = words, chars, mixed

@@ -13,13 +13,16 @@ from asrkit.infer.recognizer import Recognizer
 from asrkit.infer.tuning import tunable, tune
 from asrkit.lm.estimate import train_ngram
 from asrkit.lm.text import LmText, in_units, read_text
-from asrkit.report.results import describe_missing, describe_search, write_results
-from asrkit.report.tables import search_table
-from asrkit.search.options import SearchOptions, fitting_searches
+from asrkit.report.curves import read_curves
+from asrkit.report.outcome import CHOICE, Outcome
+from asrkit.report.page import write_page
+from asrkit.report.results import describe_missing, set_view, write_results
+from asrkit.report.tables import describe_search, search_rows, search_table
+from asrkit.search.options import BEAMLESS, SearchOptions, fitting_searches
+from asrkit.text.scoring import Score
 from asrkit.train.corpora import Corpora
 from asrkit.train.run_folder import RunFolder
 from asrkit.train.settings import Settings
-from asrkit.train.survey import spread, texts_of
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +36,11 @@ def _candidates(recognizer: Recognizer, settings: Settings, lm: str | None) -> d
     fitting, asked = fitting_searches(list(recognizer.model.heads)), settings["search"]["name"]
     rows = {}
     for name in fitting if asked == "all" else [asked]:
-        ignored = ("neural_lm", "hotwords") if name == "greedy" and asked == "all" else ()
+        ignored = ("neural_lm", "hotwords") if name in BEAMLESS and asked == "all" else ()
         rows[name] = recognizer.options(
             name, **{key: value for key, value in given.items() if key not in ignored}
         )
-        if lm and name != "greedy" and (name in ("transducer", "beam", fitting[-1]) or asked != "all"):
+        if lm and name not in BEAMLESS and (name in ("transducer", "beam", fitting[-1]) or asked != "all"):
             rows[f"{name}+lm"] = rows[name].updated({"lm": lm})
     return rows
 
@@ -58,9 +61,9 @@ def _build_lm(recognizer: Recognizer, corpus: Corpus, settings: Settings, output
         size = user_path(options["text"]).stat().st_size
     else:
         text = LmText(
-            filter(None, texts_of(corpus, normalizer)),
+            filter(None, corpus.texts(normalizer)),
             normalizer,
-            list(texts_of(spread(corpus, 2000), normalizer)),
+            list(corpus.spread(2000).texts(normalizer)),
         )
         size = len(corpus) * len("".join(text.sample)) // len(text.sample)
     large, unit = size > _PRUNE_FROM_BYTES, text.natural_unit()
@@ -71,6 +74,22 @@ def _build_lm(recognizer: Recognizer, corpus: Corpus, settings: Settings, output
     return str(output)
 
 
+def _tuned(
+    rows: dict[str, SearchOptions], samples: list[TestSet], settings: Settings
+) -> dict[str, SearchOptions]:
+    def score(options: SearchOptions) -> Score:
+        return sum((sample.keep_encoded().evaluate(options).score for sample in samples), Score())
+
+    tuned: dict[str, SearchOptions] = {}
+    for name, options in rows.items():
+        if plain := tuned.get(options.name):
+            options = options.updated({"ctc_weight": plain.ctc_weight})
+        axes = tunable(options, settings["search"])
+        tuned[name] = tune(score, options, axes).best if axes else options
+        log.info(f"{name}: {describe_search(tuned[name])}")
+    return tuned
+
+
 def compare_searches(recognizer: Recognizer, corpora: Corpora, settings: Settings, run: RunFolder) -> str:
     """Every choice is made on the dev sets, and the best search there becomes the model's default."""
     results, asked = run.path / "results", {"lm": settings["lm"], "search": settings["search"]}
@@ -79,43 +98,50 @@ def compare_searches(recognizer: Recognizer, corpora: Corpora, settings: Setting
         log.info(f"{results} is already complete")
         return table.read_text(encoding="utf-8").rstrip()
     record.unlink(missing_ok=True)
+    (results / CHOICE).unlink(missing_ok=True)
 
     lm = settings["search"]["lm"]
     if lm == "auto":
         lm = _build_lm(
             recognizer, Corpus.concat(list(corpora.train.values())), settings, run.path / "lm" / "lm.arpa"
         )
-    sample = TestSet(recognizer, spread(Corpus.concat(list(corpora.dev.values())), _TUNING_UTTERANCES))
-    rows = _candidates(recognizer, settings, lm)
-    if any(tunable(options, settings["search"]) for options in rows.values()):
-        sample.keep_encoded()
-    for name, options in rows.items():
-        if plain := rows.get(options.name):
-            options = options.updated({"ctc_weight": plain.ctc_weight})
-        axes = tunable(options, settings["search"])
-        rows[name] = tune(lambda each: sample.evaluate(each).score, options, axes).best if axes else options
-        log.info(f"{name}: {describe_search(rows[name])}")
+    small: dict[str, TestSet] = {}  # Dev sets that are tuned on whole keep their encoder output for scoring.
+    dev = Corpus.concat(list(corpora.dev.values()))
+    if len(dev) <= _TUNING_UTTERANCES:
+        small = {name: TestSet(recognizer, corpus) for name, corpus in corpora.dev.items()}
+    rows = _tuned(
+        _candidates(recognizer, settings, lm),
+        list(small.values()) or [TestSet(recognizer, dev.spread(_TUNING_UTTERANCES))],
+        settings,
+    )
 
     found: dict[str, dict[str, Any]] = {name: {} for name in rows}
-    errors = dict.fromkeys(rows, (0, 0))
+    outcomes: dict[str, dict[str, Outcome]] = {name: {} for name in rows}
     for set_name, corpus in {**corpora.dev, **corpora.test}.items():
-        test = TestSet(recognizer, corpus)
+        test = small.pop(set_name, None) or TestSet(recognizer, corpus)
         if len(rows) > 1:
             test.keep_encoded()
-        if missing := recognizer.tokenizer.missing(test.references):
-            log.warning(f"{set_name}: {describe_missing(missing)}")
+        if test.missing:
+            log.warning(f"{set_name}: {describe_missing(test.missing)}")
         for name, options in rows.items():
-            evaluation = test.evaluate(options)
-            found[name][set_name] = write_results(evaluation, results / set_name / name)
-            if set_name in corpora.dev:
-                errors[name] = (
-                    errors[name][0] + evaluation.score.counts().errors,
-                    errors[name][1] + evaluation.score.chars.errors,
-                )
-    best = min(rows, key=errors.__getitem__)
+            written = write_results(test.evaluate(options), results / set_name / name)
+            outcomes[name][set_name], found[name][set_name] = written
+
+    def dev_errors(name: str) -> tuple[int, int]:
+        scores = [outcomes[name][set_name].score for set_name in corpora.dev]
+        return sum(each.counts().errors for each in scores), sum(each.chars.errors for each in scores)
+
+    best = min(rows, key=dev_errors)
     store_search(run.model, rows[best])
     text = search_table(found, best)
     write_text(table, text + "\n")
-    write_json(record, asked)
+    write_json(results / CHOICE, {"search": best, "dev": list(corpora.dev), "test": list(corpora.test)})
     log.info(f"hypotheses, alignments and scores are in {results}")
+    views = [
+        set_view(name, outcomes[best][name], found[best][name], recognizer, corpus)
+        for name, corpus in {**corpora.test, **corpora.dev}.items()
+    ]
+    more = {"curves": read_curves(run.path), "searches": search_rows(found, best)}
+    write_page(results / "report.html", run.path.resolve().name, views, **more)
+    write_json(record, asked)
     return text

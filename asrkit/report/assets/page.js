@@ -1,0 +1,255 @@
+// The page. A view is one test set with one system's results, or several side by side; page.py builds them.
+
+const packed = atob(document.getElementById("data").textContent);
+const bytes = new Uint8Array(packed.length);
+for (let at = 0; at < bytes.length; at++) bytes[at] = packed.charCodeAt(at);
+const data = await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+
+const KINDS = { r: "substitution", d: "deletion", i: "insertion" };
+const EXTENT_TITLES = { seconds: "Duration, s", columns: "Width, columns", frames: "Length, frames" };
+const BESIDE_UNSPACED = new RegExp(`(?<=[${data.unspaced}]) | (?=[${data.unspaced}])`, "gu");
+const spelled = (units) => units.replace(BESIDE_UNSPACED, "");
+const letter = (system) => String.fromCharCode(65 + system);
+const rateOf = (errors, length) => errors / Math.max(length, 1);
+
+/** [kind, reference unit, hypothesis unit] for each column of an alignment. A hit has no kind. */
+function align(view, system, at) {
+  const units = view.references[at] ? view.references[at].split(" ") : [];
+  const columns = [];
+  let done = 0;
+  const hitsUntil = (end) => {
+    for (; done < end; done++) columns.push(["", units[done], units[done]]);
+  };
+  for (const edit of view.edits[system][at].split(" ").filter(Boolean)) {
+    hitsUntil(parseInt(edit.slice(1)));
+    columns.push([edit[0], edit[0] === "i" ? "" : units[done++], edit.slice(edit.indexOf(":") + 1)]);
+  }
+  hitsUntil(units.length);
+  return columns;
+}
+
+const edit = (kind, ref, hyp) =>
+  el(`span.edit.${kind}`, { title: KINDS[kind] }, ref && el("del", ref), ref && hyp && " › ", hyp && el("ins", hyp));
+
+/** The reference as running text, with the system's errors marked in it. */
+function runningText(columns) {
+  const parts = [""];
+  for (const [kind, ref, hyp] of columns) {
+    if (kind) parts.push(edit(kind, ref, hyp), " ");
+    else parts[parts.length - 1] += `${ref} `;
+  }
+  return el("div", { dir: "auto" }, parts.map((part) => (part.nodeType ? part : spelled(part))));
+}
+
+function alignedText(columns) {
+  const column = ([kind, ref, hyp]) =>
+    el(kind ? `span.edit.${kind}` : "span", { title: KINDS[kind] ?? "" }, el("span", ref || "·"), el("span", hyp || "·"));
+  // A bdi does not count when the direction is told from the text.
+  return el("div.aligned", { dir: "auto" }, el("bdi", el("span", "REF"), el("span", "HYP")), columns.map(column));
+}
+
+/** A line for each system, lettered if there are several. */
+const perSystem = (view, at, draw) =>
+  view.systems.map((_, system) =>
+    el("div.system", view.systems.length > 1 && el("small", letter(system)), draw(align(view, system, at))));
+
+/** A column for each system; and with several, each one's difference from the first. */
+function systemColumns(view, title, value, cell, format) {
+  const systems = range(view.systems.length);
+  const own = systems.map((system) => ({
+    title: systems.length > 1 ? `${letter(system)} ${title}` : title,
+    value: (row) => value(system, row),
+    cell: (row) => cell?.(system, row) ?? format(value(system, row)),
+  }));
+  const differences = systems.slice(1).map((system) => {
+    const more = (row) => value(system, row) - value(0, row);
+    return { title: `${letter(system)} − A`, value: more, cell: (row) => signed(format(more(row))) };
+  });
+  return [...own, ...differences];
+}
+
+function rateCard(name, figures, heading) {
+  const bounds = (pair, format) => pair && el("small", `95 % interval ${pair.map(format).join(" to ")}`);
+  const points = (fraction) => signed(percent(fraction));
+  const kinds = Object.entries(KINDS).map(([kind, noun]) => [kind, noun, figures[`${noun}s`]]);
+  const p = figures.p_value;
+  return el(
+    "div.card.rate",
+    el("h3", heading, name.toUpperCase(), " ", el("small", `${counted(figures.errors, "error")} in ${whole(figures.length)} ${data.units[name]}`)),
+    el("div", el("span.big", `${percent(figures.rate)} %`), bounds(figures.interval, percent)),
+    el("div.stack", kinds.map(([kind, , count]) => count > 0 && el(`span.${kind}`, { style: { flexGrow: count } }))),
+    el("div.row", kinds.map(([kind, noun, count]) => el(`small.${kind}`, counted(count, noun)))),
+    p && el("p", el("b", `${points(figures.difference)} against A`), " ", bounds(figures.difference_interval, points)),
+    p && el("p", p < 1e-4 ? "p < 0.0001" : `p = ${p.toFixed(4)}`, p < 0.05 ? ": significant at 5 %" : ": could be chance"),
+  );
+}
+
+function rates(view) {
+  const several = view.systems.length > 1;
+  const cards = (name) =>
+    view.systems.map((system, at) => rateCard(name, system.rates[name], several && `${letter(at)} · `));
+  const by = view.resampled_by === "speaker" ? `its ${view.blocks} speakers` : "utterances, for want of enough known speakers";
+  const system = ({ name, search }, at) =>
+    el("p", several && el("b", `${letter(at)} · `, el("bdi", name), " "), el("small", search));
+  const wrong = several ? "" : `, ${whole(view.errors[0].filter(Boolean).length)} with errors`;
+  const notes = [`${counted(view.utterances, "utterance")}${wrong}.`, `Intervals come from resampling ${by}.`, ...view.notes];
+  const names = Object.keys(view.systems[0].rates);
+  const grids = (several ? names.map(cards) : [names.map(cards)]).map((row) => el("div.grid", row));
+  return [view.systems.map(system), el("p", el("small", notes.join(" "))), grids];
+}
+
+function groupPanel(view, field, { names, member, intervals }, filter) {
+  const sums = (values) => {
+    const totals = names.map(() => 0);
+    member.forEach((group, at) => (totals[group] += values?.[at] ?? 1));
+    return totals;
+  };
+  const [sizes, lengths, errors] = [sums(), sums(view.lengths), view.errors.map(sums)];
+  const groups = range(names.length);
+  const rate = (system, group) => rateOf(errors[system][group], lengths[group]);
+  const top = largest(groups.map((group) => Math.max(rate(0, group), intervals[0]?.[group]?.[1] ?? 0))) || 1;
+  const cell = (system, group) => {
+    const bounds = intervals[system]?.[group];
+    const whisker = bounds && el("b", { style: { left: css(bounds[0] / top), right: css(1 - bounds[1] / top) } });
+    const meter = errors.length === 1 && el("span.meter", el("i", { style: { width: css(rate(0, group) / top) } }), whisker);
+    const title = bounds ? `95 % interval ${bounds.map(percent).join(" to ")}` : "";
+    return el("span", { title }, percent(rate(system, group)), meter);
+  };
+  const title = { speaker: "Speaker", language: "Language", extent: EXTENT_TITLES[view.unit] }[field];
+  const pick = (group) => () => filter(`${title}: ${names[group]}`, (at) => member[at] === group);
+  const columns = [
+    {
+      title,
+      kind: "name",
+      value: (group) => (field === "extent" ? group : names[group]),
+      cell: (group) => el("button", { dir: "auto", title: names[group], onclick: pick(group) }, names[group]),
+    },
+    { title: "Utterances", value: (group) => sizes[group], cell: (group) => whole(sizes[group]) },
+    ...systemColumns(view, `${view.headline.toUpperCase()} %`, rate, cell, percent),
+  ];
+  const options = field === "extent" ? { size: 13, by: columns[0] } : { size: 6, by: columns.at(-1) };
+  return el("div.card", { id: field }, table(columns, groups, options));
+}
+
+function confusionPanel(view, filter) {
+  const pick = (ref, hyp) => () =>
+    filter(`${ref || "·"} → ${hyp || "·"}`, (at) =>
+      view.edits.some((edits, system) => edits[at].includes(`:${hyp}`) && view.references[at].includes(ref) &&
+        align(view, system, at).some((column) => column[1] === ref && column[2] === hyp)));
+  const cell = (row) => {
+    const [ref, hyp] = view.confusions[row];
+    return el("button", { dir: "auto", onclick: pick(ref, hyp) }, edit(ref && hyp ? "r" : ref ? "d" : "i", ref, hyp));
+  };
+  const columns = [
+    { title: "Confusion", kind: "name", value: (row) => view.confusions[row].slice(0, 2).join(" "), cell },
+    ...systemColumns(view, "Count", (system, row) => view.confusions[row][2][system], null, String),
+  ];
+  const by = view.systems.length > 1 ? null : columns[1];
+  return el("div.card", { id: "confusions" }, table(columns, range(view.confusions.length), { size: 6, by }));
+}
+
+function featuredCard(view, excerpt) {
+  const { at, audio, cut, span, scale, unreadable } = excerpt;
+  const player = audio && el("audio", { controls: "", src: audio });
+  const facts = [
+    view.errors.map((errors, system) => (view.errors.length > 1 ? `${letter(system)}: ` : "") + counted(errors[at], "error")).join(", ") +
+      ` in ${whole(view.lengths[at])} ${data.units[view.headline]}`,
+    ...["speaker", "language"].map((field) => view.groups[field]?.names[view.groups[field].member[at]]),
+    view.extents[at] && `${view.extents[at]} ${view.unit}`,
+    cut && `only the first ${Math.round(span * scale)} ${view.unit} are here`,
+    unreadable && "unreadable",
+  ];
+  const head = el("div.row", el("h3", { dir: "auto" }, view.ids[at]), facts.filter(Boolean).map((fact) => el("small", { dir: "auto" }, fact)), player);
+  return el("article.card", head, perSystem(view, at, alignedText), timeline(excerpt, view.unit, player));
+}
+
+/** Every utterance. `filter(label, test)` narrows them to a group or a confusion. */
+function utterances(view) {
+  const all = range(view.utterances);
+  const hypothesis = (system, at) => align(view, system, at).map((column) => column[2]).filter(Boolean).join(" ");
+  const fields = ["speaker", "language"].filter((field) => view.groups[field]);
+  const group = (field, at) => view.groups[field].names[view.groups[field].member[at]];
+  const folded = (text) => spelled(text.normalize().toLowerCase().replace(/ +/g, " "));
+  const haystack = (at) =>
+    folded([view.ids[at], ...fields.map((field) => group(field, at)), view.references[at],
+      ...view.edits.map((edits, system) => (edits[at] ? hypothesis(system, at) : ""))].join("\n"));
+  const named = (title, value) => ({ title, kind: "name", value, cell: (at) => el("bdi", { title: value(at) }, value(at)) });
+  const errors = systemColumns(view, "Errors", (system, at) => view.errors[system][at], null, String);
+  const rate = (at) => rateOf(view.errors[0][at], view.lengths[at]);
+  const columns = [
+    named("Id", (at) => view.ids[at]),
+    ...fields.map((field) => named(field[0].toUpperCase() + field.slice(1), (at) => group(field, at))),
+    { title: "Text", kind: "text", value: (at) => view.references[at], cell: (at) => perSystem(view, at, runningText) },
+    { title: EXTENT_TITLES[view.unit], value: (at) => view.extents[at], cell: (at) => view.extents[at].toFixed(view.unit === "seconds" ? 2 : 0) },
+    ...errors,
+    ...(errors.length > 1 ? [] : [{ title: `${view.headline.toUpperCase()} %`, value: rate, cell: (at) => (100 * rate(at)).toFixed(1) }]),
+  ];
+  const list = table(columns, all, { size: 25, by: errors.at(-1) });
+
+  const haystacks = [];
+  let narrowed = all;
+  const update = () => {
+    const query = folded(search.value.trim());
+    const rows = query ? narrowed.filter((at) => (haystacks[at] ??= haystack(at)).includes(query)) : narrowed;
+    const total = (values) => rows.reduce((sum, at) => sum + values[at], 0);
+    const figures = view.errors.map((each) => percent(rateOf(total(each), total(view.lengths))));
+    status.textContent = `${counted(rows.length, "utterance")}, ${view.headline.toUpperCase()} ${figures.join(" / ")} %`;
+    list.show(rows);
+  };
+  const filter = (label, test) => {
+    narrowed = test ? all.filter(test) : all;
+    Object.assign(chip, { hidden: !test, textContent: `${label} ✕` });
+    update();
+    node.scrollIntoView();
+  };
+  const prompt = "Search ids, speakers, references and hypotheses";
+  const search = el("input", { type: "search", dir: "auto", placeholder: prompt, "aria-label": prompt, oninput: update });
+  const chip = el("button.pill", { hidden: "", title: "Remove this filter", onclick: () => filter() });
+  const status = el("small", { role: "status" });
+  const node = el("div.card", el("p.row", search, chip, status), list);
+  update();
+  return Object.assign(node, { filter });
+}
+
+function searches([header, rows]) {
+  const columns = header.map((title, at) => ({
+    title,
+    kind: at ? null : "name",
+    value: (row) => (at ? +rows[row][at] : rows[row][at]),
+    cell: (row) => el(rows[row][0].endsWith("*") ? "b" : "span", rows[row][at]),
+  }));
+  const note = el("small", "* Best on the dev set, and now the model's default. The rest of this page is about it.");
+  return el("div.card", table(columns, range(rows.length), { size: 30 }), note);
+}
+
+function show(view) {
+  const several = view.systems.length > 1;
+  const list = utterances(view);
+  const panels = Object.entries(view.groups).map(([field, groups]) => groupPanel(view, field, groups, list.filter));
+  if (view.confusions.length) panels.push(confusionPanel(view, list.filter));
+  const charts = trainingCharts(data.curves ?? {});
+  const plotted = view.featured.some((excerpt) => excerpt.plot);
+  const key = plotted && "Bars are each frame's CTC posteriors, and the grey line is the blank's.";
+  const sections = [
+    ["rates", "Rates", [rates(view), el(several ? "div.grid.wide" : "div.grid", panels)]],
+    view.featured.length && ["featured", several ? "Largest differences" : "Worst utterances", view.featured.map((each) => featuredCard(view, each)), key],
+    ["utterances", "All utterances", list],
+    data.searches && ["searches", "Searches", searches(data.searches)],
+    charts.length && ["training", "Training", el("div.grid", charts)],
+  ].filter(Boolean);
+  const tab = (each) => el("button.pill", { "aria-pressed": each === view, onclick: () => show(each) }, each.name);
+  document.querySelector("header").replaceChildren(
+    el("h1", { dir: "auto" }, data.title),
+    el("div.row", data.views.map(tab)),
+    el("nav", sections.map(([id, title]) => el("a", { href: `#${id}` }, title))),
+  );
+  document.querySelector("main").replaceChildren(
+    ...sections.map(([id, title, content, note], at) => el("section", { id }, at > 0 && el("h2", title, " ", el("small", note)), content)),
+  );
+}
+
+document.title = `${data.title} · asrkit report`;
+document.addEventListener("play", ({ target }) => {
+  for (const player of document.querySelectorAll("audio")) if (player !== target) player.pause();
+}, true);
+show(data.views[0]);

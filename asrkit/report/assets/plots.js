@@ -1,0 +1,111 @@
+// Plots. Places across are percentages, so they follow the window's width with no redrawing.
+
+/** About `count` round numbers from 0 to `top`. */
+function ticks(top, count) {
+  const power = 10 ** Math.floor(Math.log10(top / count));
+  const step = power * [1, 2, 5, 10].find((factor) => factor * power * count >= top);
+  return range(Math.floor(top / step + 1e-9) + 1).map((at) => +(at * step).toPrecision(6));
+}
+
+/** A line through [x, y] in the unit square, stretched over the plot's width. */
+function trace(selector, points, y, height) {
+  const d = points.map(([across, up], at) => `${at ? "L" : "M"}${across} ${1 - up}`).join("");
+  return el("svg", { y, height, viewBox: "0 0 1 1", preserveAspectRatio: "none" }, el(`path.${selector}`, { d }));
+}
+
+const level = (y, label) => [
+  el("line", { x2: "100%", y1: y, y2: y }),
+  el("text", { x: -6, y: y + 4, "text-anchor": "end" }, label),
+];
+const mark = (x, y, label) => el("text", { x: css(x), y, "text-anchor": "middle" }, label);
+
+/** An utterance's picture or loudness, over each frame's CTC posteriors. A click plays from there. */
+function timeline({ span, scale, image, envelope, plot }, unit, player) {
+  if (!image && !envelope && !plot) return null;
+  const top = (envelope ? 28 : 0) + (plot ? 18 : 0);
+  const height = plot ? 76 : 0;
+  const svg = el("svg", { height: top + height + 18, role: "img", "aria-label": plot ? "CTC posteriors" : "Time" });
+  if (envelope) {
+    const side = (sign) => envelope.map((peak, at) => [at / (envelope.length - 1), 0.5 + sign * (0.01 + peak / 2)]);
+    svg.append(trace("envelope", [...side(1), ...side(-1).reverse()], 0, 28));
+  }
+  let labels = 0;
+  if (plot) svg.append(...level(top, "1"), ...level(top + height, "0"));
+  for (const [blank, runs] of plot?.pieces ?? []) {
+    svg.append(trace("blank", blank.map(([time, chance]) => [(time + plot.step / 2) / span, chance]), top, height));
+    // The likeliest first, so that a rival's lower bar stays in sight.
+    for (const [token, start, chances] of runs.toSorted((a, b) => largest(b[2]) - largest(a[2]))) {
+      const peak = largest(chances);
+      const x = (frame) => css((start + frame * plot.step) / span);
+      const y = (chance) => top + height * (1 - chance);
+      const bar = (chance, frame) =>
+        el("rect", { x: x(frame + 0.1), y: y(chance), width: css((0.8 * plot.step) / span), height: height * chance });
+      const label = peak >= 0.1 && el("text", { x: x(chances.indexOf(peak) + 0.5), y: y(peak) - 4 }, token);
+      svg.append(el(peak >= 0.5 ? "g.c0" : "g.c1", el("title", `${token}: ${peak}`), chances.map(bar), label));
+      labels += peak >= 0.5 ? 12 + 6 * token.length : 0;
+    }
+  }
+  const suffix = unit === "seconds" ? " s" : "";
+  svg.append(...ticks(span * scale, 12).map((tick) => mark(tick / scale / span, top + height + 14, tick + suffix)));
+  const sizes = image ? { minWidth: `${span * scale}px`, maxWidth: `${40 + 4 * span * scale}px` } : {};
+  const picture = image && el("img", { src: image, alt: "The input" });
+  const node = el("div.scroll", el("div.timeline", { style: { minWidth: `${labels}px`, ...sizes } }, picture, svg));
+  if (player) {
+    const head = svg.appendChild(el("line.playhead", { y2: top + height }));
+    const follow = () => {
+      for (const end of ["x1", "x2"]) head.setAttribute(end, css(Math.min(player.currentTime / span, 1)));
+      node.scrollLeft = (player.currentTime / span) * node.scrollWidth - node.clientWidth / 2;
+      if (!player.paused && node.isConnected) requestAnimationFrame(follow);
+    };
+    player.onplay = follow;
+    svg.style.cursor = "pointer";
+    svg.onclick = ({ clientX }) => {
+      const box = svg.getBoundingClientRect();
+      player.currentTime = ((clientX - box.left) / box.width) * span;
+      player.play();
+    };
+  }
+  return node;
+}
+
+/** Curves over the training steps. `series` is [[name, [[step, value], ...]], ...]. */
+function chart(title, series, logarithmic) {
+  const scale = logarithmic ? Math.log10 : (value) => value;
+  series = series.map(([name, points]) => [name, points.filter(([, value]) => !logarithmic || value > 0)]);
+  series = series.filter(([, points]) => points.length);
+  if (!series.length) return null;
+  const values = series.flatMap(([, points]) => points.map(([, value]) => scale(value)));
+  const last = largest(series.map(([, points]) => points.at(-1)[0])) || 1;
+  const low = logarithmic ? Math.floor(-largest(values.map((value) => -value))) : 0;
+  const high = logarithmic ? Math.max(largest(values), low + 1) : largest(values) || 1;
+  const up = (value) => (scale(value) - low) / (high - low);
+  const height = 170;
+  const levels = logarithmic ? range(Math.floor(high - low) + 1).map((at) => +`1e${low + at}`) : ticks(high, 5);
+  const short = (value) => (value && value < 1e-3 ? value.toExponential() : `${value}`);
+  const curve = ([, points], at) =>
+    points.length > 1
+      ? trace(`c${at % 6}`, points.map(([step, value]) => [step / last, up(value)]), 0, height)
+      : mark(points[0][0] / last, height * (1 - up(points[0][1])) + 4, "●");
+  const legend = ([name, points], at) => el(`small.c${at % 6}`, `${name} ${short(+points.at(-1)[1].toPrecision(3))}`);
+  const axes = [
+    levels.map((value) => level(height * (1 - up(value)), short(value))),
+    ticks(last, 5).map((step) => mark(step / last, height + 16, whole(step))),
+  ];
+  const svg = el("svg", { height, role: "img", "aria-label": title }, axes, series.map(curve));
+  return el("div.card", el("h3", title), el("div.chart", svg), el("div.row", series.map(legend)));
+}
+
+function trainingCharts(curves) {
+  const named = (pattern) => Object.entries(curves).filter(([name]) => pattern.test(name));
+  const rates = named(/\/[cwmp]er$/).map(([name, points]) => [
+    name.replace(/\/(...)$/, (_, rate) => ` ${rate.toUpperCase()}`),
+    points.map(([step, value]) => [step, 100 * value]),
+  ]);
+  const plain = (series) => series.map(([name, points]) => [name.replace(/^train\/|_loss$/g, "").replaceAll("_", " "), points]);
+  const positive = rates.every(([, points]) => points.every(([, value]) => value > 0));
+  return [
+    chart("Error rate by step, %", rates, positive),
+    chart("Loss by step", plain(named(/loss$/)), true),
+    chart("Learning rate by step", plain(named(/learning_rate$/)), false),
+  ].filter(Boolean);
+}

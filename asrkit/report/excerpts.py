@@ -1,0 +1,91 @@
+"""What a page shows of one utterance besides its text: its sound or picture, and the CTC posteriors."""
+
+import io
+from base64 import b64encode
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import soundfile
+import torch
+
+from asrkit.data.audio import AudioError, read_utterance
+from asrkit.data.corpus import Utterance
+from asrkit.infer.pieces import Piece
+from asrkit.infer.recognizer import Recognizer
+from asrkit.report.outcome import EXTENTS
+
+_LONGEST = 30  # Seconds, from the start.
+_RATE = 16000  # For playing. MP3 has only some rates.
+_FAINTEST = 0.05  # A token less likely than this is not drawn.
+_ENVELOPE_POINTS = 400
+
+
+def _url(kind: str, file: io.BytesIO) -> str:
+    return f"data:{kind};base64,{b64encode(file.getvalue()).decode()}"
+
+
+def _sound(samples: np.ndarray) -> dict[str, Any]:
+    # MP3, because every browser plays it, and it is written five times faster than Opus.
+    soundfile.write(file := io.BytesIO(), samples.clip(-1, 1), _RATE, format="MP3")
+    starts = np.linspace(0, len(samples), _ENVELOPE_POINTS, endpoint=False).astype(int)
+    peaks = np.maximum.reduceat(np.abs(samples), starts).astype(float)
+    return {"audio": _url("audio/mpeg", file), "envelope": (peaks / (peaks.max() or 1)).round(2).tolist()}
+
+
+def _picture(ink: np.ndarray) -> dict[str, Any]:
+    """From [columns, height]."""
+    from PIL import Image
+
+    Image.fromarray((255 - 255 * ink.T.clip(0, 1)).astype(np.uint8)).save(file := io.BytesIO(), "PNG")
+    return {"image": _url("image/png", file)}
+
+
+def _posteriors(recognizer: Recognizer, piece: Piece, chances: np.ndarray) -> tuple[list[Any], list[Any]]:
+    """From [T, V]: the blank's [time, chance], and each run of a likely token as [token, time, chances]."""
+    vocabulary, step = recognizer.tokenizer.vocabulary, recognizer.model.frame_seconds
+    times = (piece.start + step * np.arange(len(chances))).round(3)
+    own = slice(*np.searchsorted(times, [piece.opens, piece.closes]))
+    times, chances = times[own], np.nan_to_num(chances[own])
+    likely = chances >= _FAINTEST
+    likely[:, vocabulary.blank] = False
+    runs = []
+    for column in np.flatnonzero(likely.any(0)):
+        label = vocabulary.spellings[column].strip() or ("␣" if vocabulary.spellings[column] else "")
+        for start, end in np.flatnonzero(np.diff(likely[:, column], prepend=0, append=0)).reshape(-1, 2):
+            heights = chances[start:end, column].astype(float).round(2).tolist()
+            runs.append([label or vocabulary.tokens[column], times[start], heights])
+    return np.column_stack([times, chances[:, vocabulary.blank]]).round(3).tolist(), runs
+
+
+def excerpts(recognizer: Recognizer, utterances: Sequence[Utterance]) -> list[dict[str, Any]]:
+    """One for each utterance. Times are in a corpus's seconds, and `scale` turns them into extents."""
+    model = recognizer.model
+    medium = model.form.medium
+    found: list[dict[str, Any]] = []
+    heard = []
+    for utterance in utterances:
+        start = utterance._replace(duration=min(utterance.duration or _LONGEST, _LONGEST))
+        cut = utterance.duration > _LONGEST
+        try:
+            signal = model.form.read(start)[: _LONGEST * model.sample_rate]
+            excerpt = {"span": len(signal) / model.sample_rate, "cut": cut, "scale": EXTENTS[medium][1]}
+            if len(signal) and medium == "audio":
+                excerpt |= _sound(signal if model.sample_rate == _RATE else read_utterance(start, _RATE))
+            elif len(signal) and medium == "image":
+                excerpt |= _picture(signal)
+            heard.append((excerpt, signal))
+        except AudioError:
+            excerpt = {"unreadable": True}
+        found.append(excerpt)
+    if model.ctc is None:
+        return found
+    for batch in recognizer.encode(signal for _, signal in heard):
+        if batch.output is None:
+            continue
+        with torch.inference_mode():
+            chances = model.ctc.log_probs(batch.output[0]).float().exp().cpu().numpy()
+        for piece, rows, count in zip(batch.pieces, chances, batch.output[1].tolist(), strict=True):
+            plot = heard[piece.position][0].setdefault("plot", {"step": model.frame_seconds, "pieces": []})
+            plot["pieces"].append(_posteriors(recognizer, piece, rows[:count]))
+    return found

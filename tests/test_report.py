@@ -1,0 +1,197 @@
+import base64
+import gzip
+import io
+import json
+import re
+
+import browser
+import numpy as np
+import pytest
+import soundfile
+from tiny import beeps as sounds
+from tiny import read_rows, untrained, write_rows
+
+import asrkit
+from asrkit.data.corpus import Utterance
+from asrkit.report.curves import read_curves
+from asrkit.report.excerpts import excerpts
+from asrkit.report.outcome import Line, Outcome, estimates
+from asrkit.report.page import view, write_page
+from asrkit.text.scoring import Tally
+
+MARKUP = "</script><img/src=x/onerror=alert(1)><b>{data}&amp;"
+
+
+def data_of(page):
+    packed = re.search(r'id="data">([^<]*)<', page.read_text())[1]
+    return json.loads(gzip.decompress(base64.b64decode(packed)))
+
+
+def page_of(path, *systems, title="title"):
+    """Each system is a list of (id, reference, hypothesis, speaker)."""
+    outcomes = []
+    for rows in systems:
+        lines = [Line(*row, None, 1.5 + number % 3) for number, row in enumerate(rows)]
+        tally = Tally([line.reference for line in lines], [line.hypothesis for line in lines])
+        outcomes.append(Outcome(lines, tally, "seconds", "search=greedy", "as written"))
+    write_page(path, title, [view(title, outcomes, estimates(outcomes, [title] * len(systems)))])
+    return path
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    if not browser.installed():
+        pytest.skip("needs chromium and chromedriver on PATH")
+    with browser.chromium() as driver:
+        yield driver
+
+
+class Page:
+    def __init__(self, driver):
+        self.driver = driver
+
+    def open(self, path):
+        browser.open_page(self.driver, path)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map(node => node.textContent.trim())"
+        return self.driver.execute_script(script, selector)
+
+    def click(self, selector, text):
+        node = self.driver.find_elements("css selector", selector)[self.texts(selector).index(text)]
+        self.driver.execute_script("arguments[0].scrollIntoView({block: 'center'})", node)
+        node.click()
+
+    def search(self, text):
+        self.driver.find_element("css selector", "input").send_keys("\ue009a\ue000\ue003", text)
+        return self.ids()
+
+    def ids(self):
+        return self.texts("#utterances td:first-child")
+
+
+@pytest.fixture
+def page(chromium):
+    """Whatever a test does, the page must log nothing and ask for nothing."""
+    chromium.get_log("performance")
+    yield Page(chromium)
+    assert chromium.get_log("browser") == []
+    events = [json.loads(entry["message"])["message"] for entry in chromium.get_log("performance")]
+    sent = [event["params"] for event in events if event["method"] == "Network.requestWillBeSent"]
+    urls = {each["request"]["url"] for each in sent if each["documentURL"].startswith("file:")}
+    assert [url[-5:] for url in urls if not url.startswith("data:")] == [".html"]
+
+
+def test_a_resumed_run_replaces_what_was_logged_after_its_checkpoint(tmp_path):
+    logs = {
+        0: "step,loss,dev/wer\n10,4,\n10,,0.5\n20,3,\n30,9,\n30,,0.9\n",
+        20: "loss,step\n2,40\nnan,50\n",
+        100: "loss,step\n1,110\n0.5,12",
+    }
+    for start, text in logs.items():
+        (folder := tmp_path / f"logs/from-step-{start}").mkdir(parents=True)
+        (folder / "metrics.csv").write_text(text)
+    assert read_curves(tmp_path) == {"loss": [(10, 4), (20, 3), (40, 2), (110, 1)], "dev/wer": [(10, 0.5)]}
+
+
+def test_a_run_has_one_page_for_its_sets(page, trained):
+    page.open(trained / "results/report.html")
+    search = json.loads((trained / "results/choice.json").read_text())["search"]
+    assert f"{search} *" in page.texts("#searches td") and len(page.texts("#training svg[role=img]")) == 3
+    for name in ("dev", "test"):
+        page.click("header button", name)
+        scores = json.loads((trained / "results" / name / search / "scores.json").read_text())
+        assert page.texts(".big") == [f"{100 * scores[rate]:.2f} %" for rate in ("wer", "cer")]
+        assert len(page.ids()) == scores["utterances"]
+
+
+def test_evaluate_shows_the_worst_with_sound_and_posteriors_and_no_paths(page, cli, trained, beeps, tmp_path):
+    rows = [{**row, "audio": str(beeps[1].parent / row["audio"])} for row in read_rows(beeps[1])]
+    said = rows[0]["text"].split()
+    rows[0] |= {"id": str(tmp_path / "worst"), "text": "sol " * 9, "language": "en"}
+    rows[1] |= {"audio": str(tmp_path / "bad.wav"), "text": "do " * 8}
+    (tmp_path / "bad.wav").write_text("no audio")
+    lm = f"search.lm={trained}/lm/lm.arpa"
+    code, _, err = cli(
+        "evaluate", trained / "model", write_rows(tmp_path / "a.jsonl", rows), "-o", tmp_path, lm
+    )
+    assert code == 0 and f"wrote {tmp_path}/report.html" in err
+    assert str(tmp_path.parent) not in json.dumps(data_of(tmp_path / "report.html"))
+
+    page.open(tmp_path / "report.html")
+    assert page.texts("article h3")[:2] == ["worst", rows[1]["id"]] and page.texts("#training svg")
+    assert page.texts("#language td:first-child") == ["en", "unknown"]
+    assert sorted(page.texts("article:nth-of-type(1) g.c0 text")) == sorted(said)
+    assert "unreadable" in page.texts("article")[1] and not page.texts(
+        "article:nth-of-type(2) :is(audio, svg)"
+    )
+    page.driver.find_element("css selector", "article svg").click()
+    played = page.driver.execute_async_script(
+        "const player = document.querySelector('audio'), done = () => arguments[0](player.played.end(0));"
+        "player.ended ? done() : player.onended = done"
+    )
+    assert played == pytest.approx(rows[0]["duration"], abs=0.2)
+
+
+def test_a_long_utterance_gives_only_its_start(trained, tmp_path):
+    audio = sounds(["do", "mi", "fa"] * 50, np.random.default_rng(0))
+    soundfile.write(tmp_path / "long.wav", audio, 16000)
+    long = Utterance("long", str(tmp_path / "long.wav"), "", len(audio) / 16000)
+    (excerpt,) = excerpts(asrkit.load(trained), [long])
+    heard, rate = soundfile.read(io.BytesIO(base64.b64decode(excerpt["audio"].split(",")[1])))
+    assert excerpt["cut"] and len(heard) / rate == pytest.approx(30, abs=0.2)
+    assert np.corrcoef(heard[:400_000], audio[:400_000])[0, 1] > 0.9
+    times = [time for blank, _ in excerpt["plot"]["pieces"] for time, _ in blank]
+    assert min(times) < 1 and 29 < max(times) < 30.1
+    (excerpt,) = excerpts(untrained(attention=1.0), [long._replace(duration=1)])
+    assert "audio" in excerpt and "plot" not in excerpt
+
+
+def test_searching_sorting_and_filtering_cover_every_utterance(page, tmp_path):
+    rows = [(f"u{n}", "the cat sat down", "the cat sat down", f"s{n % 2}") for n in range(60)]
+    rows[7] = ("u7", "the cat sat down", "so the bat sat", "ann")
+    rows[50] = ("u50", "今天天气很好 ok", "今天天汽很好 ok", "李")
+    rows[59] = ("u59", "the cat ran", "the bat ran", "s1")
+    page.open(page_of(tmp_path / "page.html", rows))
+    assert page.ids()[:4] == ["u7", "u50", "u59", "u0"]
+    columns = page.texts("article:nth-of-type(1) .aligned > span")
+    assert columns == ["·so", "thethe", "catbat", "satsat", "down·"]
+    assert page.search("The  Bat") == ["u7", "u59"] and page.search("sat down so") == []
+    assert page.search("天气很") == page.search("天汽很") == page.search("李") == ["u50"]
+    assert page.texts("#utterances td.text") == ["今天天气 › 汽很好ok"]
+    page.search("")
+    page.click("#utterances th button", "Id")
+    page.click("#utterances .pager button", "→")
+    assert page.ids() == [f"u{n}" for n in range(25, 50)]
+    page.click("#utterances th button", "Id")
+    assert page.ids()[0] == "u59"
+    assert page.texts("#confusions tbody tr")[0] == "cat › bat2"
+    page.click("#confusions td button", "cat › bat")
+    assert page.ids() == ["u59", "u7"]
+    assert page.texts("#speaker tbody tr:first-child td") == ["ann", "1", "75.00"]
+    page.click("#speaker td button", "ann")
+    assert page.ids() == ["u7"]
+    page.click("#utterances .pill", "Speaker: ann ✕")
+    page.click("#extent td button", "2–3")
+    assert page.ids() == [f"u{n}" for n in range(58, 0, -3)]
+
+
+def test_markup_stays_text(page, tmp_path):
+    rows = [(MARKUP, f"a {MARKUP}", f"{MARKUP}! a", MARKUP), ("b", "שלום עולם", "שלום", "__proto__")]
+    page.open(page_of(tmp_path / "page.html", rows, title=MARKUP))
+    for selector in ("h1", "header button", "article h3", "#speaker td", "#utterances td", ".aligned span"):
+        assert MARKUP in page.texts(selector)
+    assert not page.texts("img") and len(page.texts("script")) == 2
+    assert len(page.texts(".aligned:dir(rtl)")) == len(page.texts("td.text div[dir]:dir(rtl)")) == 1
+
+
+def test_side_by_side_the_largest_differences_come_first(page, tmp_path):
+    first = [("same", "a b c", "", None), ("worse", "a b c", "a b c", None), ("better", "a b c", "x", None)]
+    second = [first[0], ("worse", "a b c", "a b", None), ("better", "a b c", "a b c", None)]
+    page.open(page_of(tmp_path / "page.html", first, second))
+    assert page.texts("article h3") == ["better", "worse"] and page.texts(".big")[:2] == [
+        "66.67 %",
+        "44.44 %",
+    ]
+    assert page.texts("#utterances td:last-child") == ["+1", "0", "−3"]
+    assert "−22.22 against A" in page.texts(".rate")[1] and "p = 1.0000" in page.texts(".rate")[1]
