@@ -14,8 +14,9 @@ from tiny_pretrained import CONTROLS, save_ctc, save_whisper, their_ctc, their_w
 import asrkit
 from asrkit.infer.loading import read_model
 from asrkit.models.model import Model
-from asrkit.train import speech
+from asrkit.train import adapters
 from asrkit.train.checkpoints import Checkpoints
+from asrkit.train.training import Training
 
 pytest.importorskip("peft")
 
@@ -56,7 +57,7 @@ def prepared(train, monkeypatch):
             raise SystemExit(0)
 
         made = []
-        monkeypatch.setattr(speech.Training, "run", stop)
+        monkeypatch.setattr(Training, "run", stop)
         train(*arguments)
         return made[0]
 
@@ -151,14 +152,14 @@ def test_merged_lora_computes_what_was_trained(prepared, tmp_path, family, kind)
     adapted = model(batch)["ctc"][0]
     adapted.backward()
     assert all(each.grad is not None for each in model.parameters() if each.requires_grad)
-    speech.adapters.merge(model)
+    adapters.merge(model)
     assert model(batch)["ctc"][0].item() == pytest.approx(adapted.item(), rel=1e-5) != plain
 
 
 def test_layers_join_from_the_top_down(prepared):
     training = prepared("wav2vec2_ctc", "model.finetune=full")
     model, batch = training.recognizer.model, training.examples(training.plan.step(0), slice(None))
-    speech.adapters.unfreeze_gradually(model, 10)
+    adapters.unfreeze_gradually(model, 10)
     layers = model.encoder.encoder.layers
     parts = [model.ctc, layers[1], layers[0], model.encoder.feature_projection]
     for step, learning in [(0, 1), (5, 2), (10, 4)]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import miniatures
 import pytest
-from tiny import QUICK
+from tiny import QUICK, read_rows
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 SMALL = [override for override in QUICK if not override.startswith("tokenizer")]
@@ -20,6 +20,7 @@ SMALL = [override for override in QUICK if not override.startswith("tokenizer")]
 def recipe(tmp_path, monkeypatch, capsys):
     def run(name, *more):
         script = str(RECIPES / name / "run.py")
+        monkeypatch.syspath_prepend(RECIPES / name)
         monkeypatch.setattr(sys, "argv", [script, *SMALL, f"run_dir={tmp_path / 'run'}", *more])
         runpy.run_path(script, run_name="__main__")
         return capsys.readouterr()
@@ -94,3 +95,37 @@ def test_an4_downloads_once_and_a_second_run_skips_every_stage(recipe, tmp_path,
     again, err = recipe("an4", "--url", f"{address}/an4.tar.gz")
     assert "test WER" in table and again == table
     assert "already trained" in err and "already complete" in err and "downloading" not in err
+
+
+def test_ocr_renders_lines_whose_fonts_and_text_training_never_sees(recipe, tmp_path, monkeypatch):
+    pytest.importorskip("pymupdf_fonts")
+    monkeypatch.setenv("ASRKIT_CACHE", str(tmp_path / "cache"))
+    out, _ = recipe("ocr", "--lines", "40")
+    assert "test CER" in out
+    (corpus,) = (tmp_path / "cache/corpora").iterdir()
+    fonts = [{row["speaker"] for row in read_rows(file)} for file in corpus.glob("*.jsonl")]
+    assert len(fonts) == 3 and sum(map(len, fonts)) == len(set.union(*fonts))
+    render = sys.modules["render"]
+    sentences = render.split_text(render.python_manual(), "manual").values()
+    assert sum(map(len, sentences)) == len(set().union(*sentences)) > 1000
+
+    # The same files serve as a user's own corpus.
+    out, err = recipe("ocr", f"corpus={corpus}", f"run_dir={tmp_path / 'own'}")
+    assert "test CER" in out and "rendering" not in err
+    out, _ = recipe("ocr", f"corpus={corpus / 'train.jsonl'}", f"run_dir={tmp_path / 'one'}")
+    assert "dev CER" in out and "test CER" not in out
+
+
+def test_ocr_takes_other_fonts_and_text_and_refuses_what_they_cannot_draw(recipe, tmp_path, capsys):
+    fonts = pytest.importorskip("pymupdf_fonts")
+    (tmp_path / "fonts").mkdir()
+    for name in ("figo", "notos", "ubuntu"):
+        (tmp_path / "fonts" / f"{name}.ttf").write_bytes(fonts.myfont(name))
+    text, options = tmp_path / "text.txt", ["--lines", "20", "--fonts", str(tmp_path / "fonts"), "--text"]
+    text.write_text("".join(f"Строка номер {n} из ста.\n" for n in range(100)), encoding="utf-8")
+    assert "test CER" in recipe("ocr", *options, str(text)).out
+    assert "ж" not in (tokens := (tmp_path / "run/model/tokenizer.json").read_text()) and "к" in tokens
+    text.write_text("".join(f"第{n}行文字。\n" for n in range(100)), encoding="utf-8")
+    with pytest.raises(SystemExit, match="2"):
+        recipe("ocr", *options, str(text))
+    assert "font can draw" in capsys.readouterr().err

@@ -57,23 +57,23 @@ def _noted(name: str, alignment: "Alignment") -> "Alignment":
 
 
 def run(args: argparse.Namespace) -> None:
-    from asrkit.data.audio import AUDIO_SUFFIXES, stream_utterance
     from asrkit.data.corpus import Corpus, Utterance
     from asrkit.data.importers import load_corpus
+    from asrkit.data.media import INPUT_SUFFIXES
 
     arguments = split_arguments(args.words)
     paths = arguments.paths
     if len(paths) == 3:
         text = _read_text(paths[2], args.encoding)
         corpus = Corpus.from_utterances([Utterance(Path(paths[1]).stem, paths[1], text)])
-    elif len(paths) == 2 and not paths[1].lower().endswith(AUDIO_SUFFIXES):
+    elif len(paths) == 2 and not paths[1].lower().endswith(INPUT_SUFFIXES):
         corpus = load_corpus(paths[1], args.encoding, args.split)
     else:
         raise UserError("expected a model, then a corpus, or a recording and its text as a file or in quotes")
-    outputs = Outputs(corpus.column("id").to_pylist(), args.format, args.output)
+    outputs = Outputs(corpus.column("id").to_pylist(), args)
     # With the text given, bfloat16's rounding can change no word.
     arguments.settings.setdefault("dtype", "auto")
     recognizer, _ = arguments.load(paths[0])
-    signals = outputs.guarded(stream_utterance(each, recognizer.model.sample_rate) for each in corpus)
+    signals = outputs.guarded(map(recognizer.model.form.stream, corpus))
     alignments = recognizer.alignments(recognizer.encode(signals), corpus.column("text").to_pylist())
     outputs.write(map(_noted, outputs.names, alignments))

@@ -3,7 +3,7 @@
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -83,9 +83,15 @@ def _parse(key: str, value: str) -> Any:
 
 
 def compose_settings(
-    overrides: Sequence[str], config_dir: Path | None = None, config_name: str = "train"
+    overrides: Sequence[str],
+    config_dir: Path | None = None,
+    config_name: str = "train",
+    find_corpus: Callable[[], object] | None = None,
 ) -> Settings:
-    """Checked settings. A config in `config_dir` takes the place of a built-in one of the same name."""
+    """Checked settings. A config in `config_dir` takes the place of a built-in one of the same name.
+
+    `find_corpus` is asked if a recipe refers to `corpus`, and nothing sets it.
+    """
     pairs = list(map(_split, overrides))
     with TemporaryDirectory() as merged:
         shutil.copytree(BUILT_IN, merged, dirs_exist_ok=True, copy_function=shutil.copyfile)
@@ -97,13 +103,16 @@ def compose_settings(
             for folder in Path(merged).iterdir()
             if folder.is_dir()
         }
-        choices = [(key, value) for key, value in pairs if key.lstrip("+") in groups]
-        for key, value in choices:
-            if value not in groups[key.lstrip("+")] and value != "null":
+        chosen = {key: value for key, value in pairs if key.lstrip("+") in groups}
+        for key, value in chosen.items():
+            if value not in groups[key.lstrip("+")] and (key, value) != ("tuned", "null"):
                 raise unknown(key.lstrip("+"), value, groups[key.lstrip("+")])
-        keys = dict(flatten(_compose(merged, config_name, [f"{key}={value}" for key, value in choices])))
+        # To Hydra, an empty list is no choice.
+        choices = [f"{key}={'[]' if value == 'null' else value}" for key, value in chosen.items()]
+        pairs = [pair for pair in pairs if pair[0] not in chosen]
+        keys = dict(flatten(_compose(merged, config_name, choices)))
         for key, _ in pairs:
-            exists = key in groups or any(f"{other}.".startswith(f"{key}.") for other in keys)
+            exists = any(f"{other}.".startswith(f"{key}.") for other in keys)
             if not exists and not key.startswith(("+", "search.", "model.encoder._target_")):
                 section = key.rpartition(".")[0]
                 error = unknown("setting", key, [k for k in keys if k.startswith(f"{section}.")] or keys)
@@ -112,7 +121,15 @@ def compose_settings(
                     if key.startswith(OPEN_SECTIONS)
                     else error
                 )
-        settings = _compose(merged, config_name, [_in_hydra_syntax(*pair) for pair in pairs], resolve=True)
+        given = keys | dict(pairs)
+        if given.get("corpus") in (None, "null") and any(
+            "${corpus}" in str(value) for value in given.values()
+        ):
+            if not find_corpus:
+                raise UserError("this recipe needs to know where its corpus is: corpus=PATH")
+            pairs.append(("corpus", str(find_corpus())))
+        typed = [_in_hydra_syntax(*pair) for pair in pairs]
+        settings = _compose(merged, config_name, choices + typed, resolve=True)
     if isinstance(hotwords := settings["search"].get("hotwords"), str):
         settings["search"]["hotwords"] = read_hotwords(hotwords)
     check(settings, known)

@@ -21,6 +21,8 @@ COMMANDS = {
     "stream": "print what is said while the audio arrives",
     "align": "find when each word of a given text is said",
     "score": "compare hypotheses with references",
+    "compare": "set runs side by side, and test whether they differ",
+    "families": "train every family of model on a corpus, and compare them",
     "lm": "train a language model, or measure its perplexity",
     "tune": "find the best search weights on a dev set",
     "export": "write a model in another form",

@@ -25,19 +25,36 @@ _ONE_RECORDING = ("srt", "vtt", "textgrid")
 
 
 def add_output_arguments(parser: argparse.ArgumentParser, formats: list[str]) -> None:
-    parser.add_argument("--format", choices=formats, type=str.lower, default=formats[0])
-    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="write a file for each input here")
+    parser.set_defaults(formats=formats)
+    parser.add_argument("--format", choices=formats, type=str.lower, help=f"default: {formats[0]}")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="DIR",
+        help="write a file for each input here; or name the one file",
+    )
 
 
 class Outputs:
     """An input that cannot be read is named, the others go on, and the command ends with status 2."""
 
-    def __init__(self, names: list[str], form: str, folder: Path | None) -> None:
+    def __init__(self, names: list[str], args: argparse.Namespace) -> None:
+        output, endings = args.output, {f".{_ENDINGS.get(form, form)}".lower(): form for form in args.formats}
+        named = output and not output.is_dir() and endings.get(output.suffix.lower())
+        form = args.format or named or args.formats[0]
         self.names, self.form = names, form
         self.failed: set[int] = set()
-        self.files = _files(names, folder, _ENDINGS.get(form, form)) if folder else []
-        if form in _ONE_RECORDING and len(names) > 1 and not folder:
+        if named and len(names) > 1:
+            raise UserError(f"{output} names one file. For {len(names)} inputs, give -o a folder.")
+        if form in _ONE_RECORDING and len(names) > 1 and not output:
             raise UserError(f"--format {form} holds one recording. For {len(names)}, add -o DIR.")
+        self.files = [output] if named else _files(names, output, _ENDINGS.get(form, form)) if output else []
+        for file in self.files:
+            if file.exists():  # It may be a transcript or subtitles that somebody has corrected.
+                raise UserError(f"{file}: exists already. Remove it, or write elsewhere.")
+        if output:
+            self.files[0].parent.mkdir(parents=True, exist_ok=True)
 
     def guarded(self, signals: Iterable[Iterable["np.ndarray"]]) -> Iterator[Iterator["np.ndarray"]]:
         def guard(position: int, blocks: Iterable["np.ndarray"]) -> Iterator["np.ndarray"]:
@@ -67,7 +84,7 @@ class Outputs:
 
 
 def _files(names: list[str], folder: Path, ending: str) -> list[Path]:
-    """A new file for each name, inside `folder` whatever the name holds."""
+    """A file for each name, inside `folder` whatever the name holds."""
     shared = os.path.commonprefix(names).rpartition("/")[0]
     plain = (re.sub(r"[/\\\0]+", "-", name.removeprefix(shared)).lstrip("-.") for name in names)
     files = [folder / f"{name}.{ending}" for name in plain]
@@ -75,7 +92,4 @@ def _files(names: list[str], folder: Path, ending: str) -> list[Path]:
     for name, file in zip(names, files, strict=True):
         if first.setdefault(file, name) != name:
             raise UserError(f"{first[file]} and {name} would both be written to {file}. Rename one.")
-        if file.exists():  # It may be a transcript or subtitles that somebody has corrected.
-            raise UserError(f"{file}: exists already. Remove it, or choose another folder.")
-    folder.mkdir(parents=True, exist_ok=True)
     return files

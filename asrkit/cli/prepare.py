@@ -40,9 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from asrkit.data.audio import AUDIO_SUFFIXES, probe
     from asrkit.data.health import examine
     from asrkit.data.importers import Reader, read_corpus
+    from asrkit.data.media import INPUT_SUFFIXES, probe
 
     output, ranking = args.output, args.ranking
     longest = _LONGEST_SECONDS if args.max_seconds is None else args.max_seconds
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"{output}: cannot be both the manifest and the ranking")
     written = {role: path for role, path in (("manifest", output), ("ranking", ranking)) if path}
     for role, path in written.items():
-        if path.suffix.lower() in (*AUDIO_SUFFIXES, ".gz", ".xz") or (path.exists() and not path.is_file()):
+        if path.suffix.lower() in (*INPUT_SUFFIXES, ".gz", ".xz") or (path.exists() and not path.is_file()):
             raise UserError(f"{path}: cannot be the {role}. Name a file that ends in .jsonl.")
     reader = Reader(
         args.encoding,

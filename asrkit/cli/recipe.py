@@ -10,13 +10,22 @@ from asrkit.cli.main import plain_errors, with_home
 from asrkit.data.download import download
 
 
-def run_recipe(name: str, urls: Sequence[str] = ()) -> None:
+def recipe_parser(name: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=f"Prepare, train, decode and score the {name} recipe.")
     train.add_arguments(parser)
     parser.epilog = f"example: python {sys.argv[0]} corpus=PATH run_dir=exp/{name}"
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    return parser.parse_intermixed_args(with_home(sys.argv[1:]))
+
+
+def run_recipe(name: str, urls: Sequence[str] = ()) -> None:
+    parser = recipe_parser(name)
     if urls:
         parser.add_argument("--url", action="append", help="without corpus=, get its archives from here")
-    args = parser.parse_intermixed_args(with_home(sys.argv[1:]))
+    args = parse(parser)
     args.overrides = [f"recipe={name}", *args.overrides]
     with plain_errors():
         train.run(args, partial(download, name, args.url or urls) if urls else None)

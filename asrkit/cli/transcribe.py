@@ -17,16 +17,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from asrkit.data.audio import find_audio
+    from asrkit.data.media import find_inputs
 
     arguments = split_arguments(args.words)
     inputs = [Path(path) for path in arguments.paths[1:]]
-    files = [file for path in inputs for file in (find_audio(path) if path.is_dir() else [path])]
+    files = [file for path in inputs for file in (find_inputs(path) if path.is_dir() else [path])]
     if not files:
         raise UserError(f"no audio files in {inputs[0]}" if inputs else "expected a model, then audio files")
     # An id is a file's name without its ending, as in most corpora, unless that would make two alike.
     unique = len({file.stem for file in files}) == len(set(files))
-    outputs = Outputs([file.stem if unique else str(file) for file in files], args.format, args.output)
+    outputs = Outputs([file.stem if unique else str(file) for file in files], args)
     recognizer, options = arguments.load(arguments.paths[0])
     signals = outputs.guarded(map(recognizer.signal, files))
     outputs.write(recognizer.transcripts(recognizer.encode(signals), options))

@@ -39,7 +39,7 @@ _BLOCK = 1 << 20  # Samples of each channel that are held at once.
 
 
 class AudioError(UserError):
-    """Audio that is missing, corrupt or not usable as asked."""
+    """Input that is missing, corrupt or not usable as asked."""
 
 
 class AudioInfo(NamedTuple):
@@ -54,7 +54,7 @@ def to_waveform(array: Any, its_rate: int, rate: int) -> np.ndarray:
 
     Integers are scaled by their type's range, never by their peak.
     """
-    return _joined(stream_array(array, its_rate, rate))
+    return joined(stream_array(array, its_rate, rate))
 
 
 def stream_array(array: Any, its_rate: int, rate: int) -> Iterator[np.ndarray]:
@@ -86,7 +86,7 @@ def _converted(blocks: Iterable[np.ndarray], its_rate: int, rate: int) -> Iterat
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
 
-def _joined(blocks: Iterable[np.ndarray]) -> np.ndarray:
+def joined(blocks: Iterable[np.ndarray]) -> np.ndarray:
     parts = list(blocks) or [np.zeros(0, np.float32)]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
@@ -119,7 +119,7 @@ class Recording:
         self, rate: int, offset: float | None, duration: float | None, channel: int | None
     ) -> np.ndarray:
         """float32 [samples]. With no offset, a duration that nearly reaches the end means all of the file."""
-        return _joined(self.blocks(rate, offset, duration, channel))
+        return joined(self.blocks(rate, offset, duration, channel))
 
     def blocks(
         self, rate: int, offset: float | None, duration: float | None, channel: int | None
@@ -296,19 +296,24 @@ def _open_sndfile(file: IO[bytes], path: str | Path, size: int) -> soundfile.Sou
 
 
 @contextmanager
-def open_audio(path: str | Path) -> Iterator[Recording]:
-    """Any failure to open or decode, here or in the block, is an AudioError that names the file."""
+def naming(path: str | Path) -> Iterator[int]:
+    """Gives the file's size. Any failure to open or decode it in the block is an AudioError that names it."""
     try:
         status = os.stat(path)  # noqa: PTH116
         if not stat.S_ISREG(status.st_mode) or not status.st_size:
             raise AudioError("the file is empty" if stat.S_ISREG(status.st_mode) else "not a file")
-        with open(path, "rb") as file, ExitStack() as stack:  # noqa: PTH123
-            sound = _open_sndfile(file, path, status.st_size)
-            yield _Ffmpeg(file, stack) if sound is None else _Sndfile(stack.enter_context(sound))
+        yield status.st_size
     except soundfile.LibsndfileError as error:
         raise AudioError(f"{path}: damaged audio ({error.error_string})") from None
     except (ValueError, OSError) as error:
         raise AudioError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+@contextmanager
+def open_audio(path: str | Path) -> Iterator[Recording]:
+    with naming(path) as size, open(path, "rb") as file, ExitStack() as stack:  # noqa: PTH123
+        sound = _open_sndfile(file, path, size)
+        yield _Ffmpeg(file, stack) if sound is None else _Sndfile(stack.enter_context(sound))
 
 
 def probe(path: str | Path, verify: bool = False) -> AudioInfo:

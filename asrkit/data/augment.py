@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 import soxr
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from asrkit.data.audio import read_audio
@@ -37,10 +38,18 @@ class Augmenter:
         return _pick(self.speeds, rng)
 
     def change_speed(self, audio: np.ndarray, speed: float) -> np.ndarray:
-        return audio if speed == 1 else soxr.resample(audio, self.sample_rate * speed, self.sample_rate)
+        if speed == 1:
+            return audio
+        if audio.ndim == 1:
+            return soxr.resample(audio, self.sample_rate * speed, self.sample_rate)
+        # Columns and frames are not band-limited, and a proper filter would make their edges ring.
+        vectors = torch.from_numpy(audio).T[None]
+        return F.interpolate(vectors, max(1, round(len(audio) / speed)), mode="linear")[0].T.numpy()
 
     def distort(self, audio: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Reverberation, noise and gain. The length stays."""
+        if audio.ndim > 1:
+            return audio  # It is an image or features.
         if self.impulses and rng.random() < self.reverb_probability:
             impulse = read_audio(_pick(self.impulses, rng), self.sample_rate)
             audio = _reverberate(audio, impulse)

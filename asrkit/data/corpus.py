@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from asrkit.files import cache_dir, replacing
+from asrkit.text.normalize import Normalizer
 
 BLOCK_ROWS = 32_768
 RESIDENT_BLOCKS = 16  # The strings of any more are mapped from disk.
@@ -145,6 +146,10 @@ class Corpus:
         """The utterances at these positions, in this order, or those where a mask is true."""
         return Corpus(self._blocks, self._rows[np.asarray(indices)] if len(indices) else self._rows[:0])
 
+    def spread(self, most: int) -> "Corpus":
+        """At most so many utterances, evenly from the whole."""
+        return self.select(np.linspace(0, len(self) - 1, min(most, len(self))).astype(np.int64))
+
     def __len__(self) -> int:
         return len(self._rows)
 
@@ -185,6 +190,9 @@ class Corpus:
 
     def text_chunks(self) -> Iterator[list[str]]:
         return (chunk.to_pylist() for chunk in self.chunks("text"))
+
+    def texts(self, normalizer: Normalizer) -> Iterator[str]:
+        return (text for chunk in self.text_chunks() for text in normalizer.many(chunk))
 
     def fingerprint(self) -> str:
         """A hash of the rows and their order. Moving a manifest with its audio leaves it the same."""

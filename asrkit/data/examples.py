@@ -15,6 +15,7 @@ from asrkit.data.audio import AudioError
 from asrkit.data.augment import Augmenter
 from asrkit.data.cache import AudioCache
 from asrkit.data.corpus import Corpus
+from asrkit.data.media import Form
 from asrkit.data.plan import Step
 from asrkit.text.normalize import Normalizer
 from asrkit.text.tokenizers import Tokenizer
@@ -36,9 +37,9 @@ def padded_width(length: int) -> int:
 
 
 def padded(rows: Sequence[Any], dtype: type) -> tuple[Tensor, Tensor]:
-    """Rows of any length -> [B, width] with zeros after each, and the lengths [B]."""
+    """Rows of any length -> [B, width, ...] with zeros after each, and the lengths [B]."""
     lengths = [len(row) for row in rows]
-    block: np.ndarray = np.zeros((len(rows), padded_width(max(lengths))), dtype)
+    block: np.ndarray = np.zeros((len(rows), padded_width(max(lengths)), *np.shape(rows[0])[1:]), dtype)
     for target, row in zip(block, rows, strict=True):
         target[: len(row)] = row
     return torch.from_numpy(block), torch.tensor(lengths)
@@ -49,7 +50,7 @@ class SpeechExamples:
     """What an utterance becomes depends on the seed, the step and its slot, never on rank or worker."""
 
     corpus: Corpus
-    audio: AudioCache
+    audio: AudioCache | Form
     normalizer: Normalizer
     tokenizer: Tokenizer
     augmenter: Augmenter
@@ -85,7 +86,8 @@ class SpeechExamples:
                 samples = self.augmenter.change_speed(samples, speed)
             rows.append((self.augmenter.distort(samples, rng), labels, *self.augmenter.draw_masks(rng)))
         # A rank with nothing to do still runs a pass, of no weight, to stay in step with the others.
-        filler: Any = (np.zeros(rate, np.float32), [], *self.augmenter.draw_masks(np.random.default_rng(0)))
+        nothing = self.audio.silence() if isinstance(self.audio, Form) else np.zeros(rate, np.float32)
+        filler: Any = (nothing, [], *self.augmenter.draw_masks(np.random.default_rng(0)))
         waveforms, targets, times, bands = zip(*(rows or [filler]), strict=True)
         batch: dict[str, Any] = {"empty": not rows, "skipped": skipped}
         batch["audio"], batch["lengths"] = padded(waveforms, np.float32)

@@ -16,8 +16,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from asrkit.data.audio import SLACK, AudioError, AudioInfo, probe, read_utterance
+from asrkit.data.audio import SLACK, AudioError, AudioInfo, read_utterance
 from asrkit.data.corpus import Corpus, Utterance, file_names
+from asrkit.data.media import medium_of, probe
 from asrkit.text.normalize import Normalizer
 
 MAX_CHARACTERS_A_SECOND = 35  # Brisk English has about 20.
@@ -54,7 +55,7 @@ class Health:
 def examine(corpus: Corpus, probe: Callable[[str], AudioInfo] = probe, decode: bool = False) -> Health:
     """Open every audio file and read every transcript. `decode` also reads every sample."""
     health = Health(corpus)
-    normalizer = Normalizer.for_corpus(corpus[i].text for i in range(0, len(corpus), len(corpus) // 1000 + 1))
+    normalizer = usual_normalizer(corpus)
     formats: Counter[str] = Counter()
     counts = np.zeros(sys.maxunicode + 1, np.int64)
     first_seen: dict[str, str] = {}
@@ -74,9 +75,7 @@ def examine(corpus: Corpus, probe: Callable[[str], AudioInfo] = probe, decode: b
             try:
                 info = probe(utterance.audio)
                 utterance = _check_audio(utterance, info, decode, doubts)
-                formats[
-                    f"{info.rate} Hz " + ("mono" if info.channels == 1 else f"{info.channels} channels")
-                ] += 1
+                formats[_format(utterance.audio, info)] += 1
             except AudioError as error:
                 health.unreadable.append(f"{utterance.origin}: {error}")
             doubts += _text_doubts(utterance, text)
@@ -107,6 +106,21 @@ def examine(corpus: Corpus, probe: Callable[[str], AudioInfo] = probe, decode: b
         "rare": ("\n" + " " * 12).join(rare_lines) or "none",
     }
     return health
+
+
+def usual_normalizer(corpus: Corpus) -> Normalizer:
+    """Capitals and punctuation cannot be heard, but they can be seen."""
+    if medium_of(corpus[0].audio) != "audio":
+        return Normalizer("keep", "keep")
+    return Normalizer.for_corpus(corpus.spread(2000).column("text").to_pylist())
+
+
+def _format(path: str, info: AudioInfo) -> str:
+    return {
+        "audio": f"{info.rate} Hz " + ("mono" if info.channels == 1 else f"{info.channels} channels"),
+        "image": f"images, at {info.rate} columns to the second",
+        "features": f"{info.channels} features, at {info.rate} frames to the second",
+    }[medium_of(path)]
 
 
 def _some(items: list[str], separator: str = ", ", limit: int = _SHOWN) -> str:
@@ -143,13 +157,13 @@ def _check_audio(utterance: Utterance, info: AudioInfo, decode: bool, doubts: li
         doubts.append(f"only the stated {utterance.duration:g} s of the file's {left:g} s will be heard")
     if not 0 < utterance.duration <= left + SLACK:
         utterance = utterance._replace(duration=left)
-    if decode and not read_utterance(utterance, info.rate).any():
+    if decode and medium_of(utterance.audio) == "audio" and not read_utterance(utterance, info.rate).any():
         doubts.append("the audio is digital silence")
     return utterance
 
 
 def _text_doubts(utterance: Utterance, text: str) -> Iterator[str]:
-    seconds = utterance.duration
+    seconds = utterance.duration if medium_of(utterance.audio) == "audio" else 0
     if not text:
         yield (
             f"nothing is left of the transcript {utterance.text!r}" if utterance.text else "empty transcript"

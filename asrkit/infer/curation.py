@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.data.audio import AudioError, stream_utterance
+from asrkit.data.audio import AudioError
 from asrkit.data.corpus import Corpus, Utterance
 from asrkit.infer.recognizer import Recognizer
 from asrkit.search.alignment import Alignment
@@ -31,10 +31,12 @@ class Curation:
 def curate(recognizer: Recognizer, corpus: Corpus, longest_seconds: float) -> Curation:
     """Unreadable audio stays in the corpus, for the health report to name."""
     unreadable = set()
+    if recognizer.model.form.medium != "audio":
+        longest_seconds = np.inf  # Only audio has segments.
 
     def signal(position: int, utterance: Utterance) -> Iterator[np.ndarray]:
         with suppress(AudioError):
-            yield from stream_utterance(utterance, recognizer.model.sample_rate)
+            yield from recognizer.model.form.stream(utterance)
             return
         unreadable.add(position)
 

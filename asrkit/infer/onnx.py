@@ -85,9 +85,14 @@ def _join(model: Any, inputs: Tensors) -> Tensors:
     return {"logits": model.transducer.join(inputs["heard"], inputs["predicted"])}
 
 
+def _speckled(model: Model, steps: int) -> Tensor:
+    return torch.rand(steps, *model.form.shape, generator=torch.Generator().manual_seed(0))
+
+
 def _graphs(model: Model, chunk: int | None) -> Iterator[tuple[str, Graph]]:
     rate = model.sample_rate
-    speech = torch.from_numpy(read_audio(SPEECH, rate, 0.5, 40))
+    heard = model.form.medium == "audio"
+    speech = torch.from_numpy(read_audio(SPEECH, rate, 0.5, 40)) if heard else _speckled(model, 10 * rate)
 
     def spoken(rows: int, samples: int) -> Tensors:
         audio = torch.stack([speech[row * rate :][:samples] for row in range(rows)])
@@ -98,7 +103,10 @@ def _graphs(model: Model, chunk: int | None) -> Iterator[tuple[str, Graph]]:
         return _listen(model, inputs | {"audio": F.pad(inputs["audio"], (0, model.chunk_samples(1)))})
 
     timed = ("audio", "log_probs", "heard")
-    yield "model", Graph(listen, lambda rows: spoken(rows, (5 - rows) * rate + 77), timed)
+    yield (
+        "model",
+        Graph(listen if heard else _listen, lambda rows: spoken(rows, (5 - rows) * rate + 77), timed),
+    )
     if head := model.transducer:
 
         def labels(rows: int) -> Tensors:
@@ -199,7 +207,7 @@ def export_onnx(recognizer: Recognizer, folder: Path, chunk: float | None = None
     if model.ctc is None and model.transducer is None:
         raise UserError("ONNX export needs a CTC or transducer head, and this model has only a decoder")
     if not all(map(find_spec, ("onnx", "onnxruntime"))):
-        raise UserError("ONNX export needs more packages: pip install 'asrkit[onnx]'")
+        raise UserError("ONNX export needs more packages: run pip install '.[onnx]' in asrkit's folder")
     try:
         frames = model.chunk_frames(CHUNK if chunk is None else chunk)
     except UserError as error:
@@ -209,7 +217,8 @@ def export_onnx(recognizer: Recognizer, folder: Path, chunk: float | None = None
         frames = None
 
     traced = copy.deepcopy(model)
-    traced.frontend = _ConvolvedMel(model.frontend)
+    if isinstance(model.frontend, LogMel):
+        traced.frontend = _ConvolvedMel(model.frontend)
     for name, graph in _graphs(model, frames):
         path = folder / f"{name}.onnx"
         with _quiet():

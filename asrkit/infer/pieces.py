@@ -6,6 +6,7 @@ from math import inf
 
 import numpy as np
 
+from asrkit.data.audio import joined
 from asrkit.infer.activity import FAINT, SPEECH, STEP, is_silent, levels, speech_probabilities
 
 _WINDOW_SECONDS = 240  # Examined at once.
@@ -128,13 +129,19 @@ class Cutter:
         return spans, len(active) if final else max(at, len(active) - margin)
 
 
+def uncut(rate: int, position: int, blocks: Iterable[np.ndarray]) -> Iterator[tuple[Piece, np.ndarray]]:
+    """In place of a Cutter, for images and features."""
+    steps = joined(blocks)
+    yield Piece(position, 0, 0.0, len(steps) / rate, last=True), steps
+
+
 def _filled(parts: list[np.ndarray], blocks: Iterator[np.ndarray], size: int) -> np.ndarray:
     """`parts` and further blocks, joined: more than `size` samples, or all that there are."""
     count = sum(map(len, parts))
     while count <= size and (block := next(blocks, None)) is not None:
         parts.append(block)
         count += len(block)
-    return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, np.float32), *parts])
+    return joined(parts)
 
 
 def _average(values: np.ndarray, width: int) -> np.ndarray:

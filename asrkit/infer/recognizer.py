@@ -8,6 +8,7 @@ import platform
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar, overload
@@ -18,17 +19,16 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from asrkit.data.audio import stream_array, stream_audio, stream_utterance
-from asrkit.data.corpus import Corpus
+from asrkit.data.corpus import Corpus, Utterance
 from asrkit.errors import UserError, unknown
 from asrkit.files import user_path
 from asrkit.infer import folder as store
-from asrkit.infer.pieces import Cutter, Piece
+from asrkit.infer.pieces import Cutter, Piece, uncut
 from asrkit.infer.seams import join, join_frames, own_frames, place_words
 from asrkit.infer.stream import PAUSE, Stream, Streams
 from asrkit.models.model import Model
 from asrkit.search.alignment import Aligner, Alignment
-from asrkit.search.options import SearchOptions, fitting_searches
+from asrkit.search.options import BEAMLESS, SearchOptions, fitting_searches
 from asrkit.search.result import Hypothesis, Word
 from asrkit.search.searches import Searcher
 from asrkit.text.normalize import Normalizer
@@ -82,8 +82,8 @@ class Recognizer:
         plainest, *others = fitting_searches(list(self.model.heads))
         base = {"name": search} if search else {"name": plainest, **self.default_search}
         needs_beam = any(changes.get(name) for name in ("lm", "neural_lm", "hotwords", "beam", "nbest"))
-        if not search and needs_beam and base["name"] == "greedy":
-            base["name"] = next(name for name in (plainest, *others) if name != "greedy")
+        if not search and needs_beam and base["name"] in BEAMLESS:
+            base["name"] = next(name for name in (plainest, *others) if name not in BEAMLESS)
         return SearchOptions().updated({**base, **changes})
 
     def searcher(self, options: SearchOptions) -> Searcher:
@@ -102,7 +102,8 @@ class Recognizer:
         on_cpu = 30 if self.model.pretrained and self.model.ctc else 120
         budget = (batch_seconds or (on_cpu if self.device.type == "cpu" else 1000)) * self.model.sample_rate
         # Blanks can answer a noise, but a decoder alone would invent words for it.
-        cut = Cutter(self.model.sample_rate, self.model.longest_seconds, speech_only=not self.model.has_blank)
+        cutter = Cutter(self.model.sample_rate, self.model.longest_seconds, not self.model.has_blank)
+        cut: Any = cutter if self.model.form.medium == "audio" else partial(uncut, self.model.sample_rate)
         if self.model.pretrained and self.model.ctc and _KERNEL_CACHES[0] not in os.environ:
             # Each new length leaves 5 MB of kernels, seldom used again. Training sets its own limit.
             os.environ.update(dict.fromkeys(_KERNEL_CACHES, "64"))
@@ -193,6 +194,7 @@ class Recognizer:
     ) -> Transcript | list[Transcript]:
         """Recognise a file, an `(array, rate)` pair, or an array at `sample_rate`. A list gives a list.
 
+        A model of images or features takes a file or an array, and for images a Pillow image too.
         Keywords choose the search: `search="beam", lm="lm.arpa", hotwords=["..."]`.
         """
         inputs = audio if isinstance(audio, list) else [audio]
@@ -213,7 +215,7 @@ class Recognizer:
         signals: Iterable[Signal]
         if isinstance(audio, Corpus) and text is None:
             inputs = texts = audio.column("text").to_pylist()
-            signals = (stream_utterance(utterance, self.model.sample_rate) for utterance in audio)
+            signals = map(self.model.form.stream, audio)
         else:
             inputs, texts = (audio, text) if several else ([audio], [text])
             signals = (self.signal(item, sample_rate) for item in inputs)
@@ -231,19 +233,19 @@ class Recognizer:
         return Streams(self, self.options(**search), chunk, pause)
 
     def signal(self, audio: Audio, sample_rate: int | None = None) -> Iterator[np.ndarray]:
-        """One channel at the model's rate, a block at a time."""
+        """In the form that the model takes, a block at a time."""
         if isinstance(audio, str | os.PathLike):
-            return stream_audio(user_path(audio), self.model.sample_rate)
+            return self.model.form.stream(Utterance("", str(user_path(audio)), ""))
         array, its_rate = audio if isinstance(audio, tuple) and len(audio) == 2 else (audio, sample_rate)
-        if not isinstance(array, np.ndarray | Tensor):
+        is_picture = self.model.form.medium == "image" and hasattr(array, "getbands")
+        if not isinstance(array, np.ndarray | Tensor) and not is_picture:
             raise UserError(
                 f"audio is a path, an array or an (array, rate) pair, not {type(audio).__name__}. "
                 "Several inputs go in a list."
             )
-        if its_rate is None:
-            raise UserError("an array needs its rate: pass (array, rate), or sample_rate=")
-        samples = array.numpy(force=True) if isinstance(array, Tensor) else array
-        return stream_array(samples, its_rate, self.model.sample_rate)
+        return self.model.form.convert(
+            array.numpy(force=True) if isinstance(array, Tensor) else array, its_rate
+        )
 
     def save(self, folder: str | Path) -> None:
         config = {

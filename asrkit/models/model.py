@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from asrkit.data.augment import mask_features
+from asrkit.data.media import Form
 from asrkit.errors import UserError, unknown
 from asrkit.models.encoders.branchformer import Branchformer
 from asrkit.models.encoders.conformer import Conformer, Transformer
@@ -16,12 +17,20 @@ from asrkit.models.encoders.recurrent import Recurrent
 from asrkit.models.frontend import LogMel
 from asrkit.models.heads.attention import AttentionHead
 from asrkit.models.heads.ctc import CtcHead
+from asrkit.models.heads.refine import RefineHead
 from asrkit.models.heads.transducer import TransducerHead
 from asrkit.models.pretrained.wav2vec2 import Convolutions, Wav2Vec2
 from asrkit.models.pretrained.whisper import WhisperEncoder, WhisperHead, WhisperMel
+from asrkit.models.vectors import Features, TextLine
 
 # A model folder can name only these, so that loading one runs no foreign code.
-FRONTENDS = {"log_mel": LogMel, "wav2vec2": Convolutions, "whisper": WhisperMel}
+FRONTENDS = {
+    "log_mel": LogMel,
+    "image": TextLine,
+    "features": Features,
+    "wav2vec2": Convolutions,
+    "whisper": WhisperMel,
+}
 ENCODERS = {
     "conformer": Conformer,
     "transformer": Transformer,
@@ -30,7 +39,13 @@ ENCODERS = {
     "wav2vec2": Wav2Vec2,
     "whisper": WhisperEncoder,
 }
-HEADS = {"ctc": CtcHead, "attention": AttentionHead, "transducer": TransducerHead, "whisper": WhisperHead}
+HEADS = {
+    "ctc": CtcHead,
+    "attention": AttentionHead,
+    "refine": RefineHead,
+    "transducer": TransducerHead,
+    "whisper": WhisperHead,
+}
 
 PRETRAINED = ("wav2vec2", "whisper")
 # For a model whose config does not say what it has heard.
@@ -76,6 +91,8 @@ class Model(nn.Module):
             if weight := options.pop("weight"):
                 self.heads[name] = _build("head", HEADS, options, self.encoder.output_dim, vocab_size)
                 self.weights[name] = weight
+        if "refine" in self.heads and not self.ctc:
+            raise UserError("model.decoder.refine mends what CTC wrote, so it needs model.ctc_weight above 0")
         if self.ctc:
             self.weights |= {name: self.weights["ctc"] * share for name, share in self.ctc.shares.items()}
             if self.ctc.intermediate and "tap" not in inspect.signature(self.encoder.forward).parameters:
@@ -101,6 +118,10 @@ class Model(nn.Module):
     @property
     def sample_rate(self) -> int:
         return self.frontend.sample_rate
+
+    @property
+    def form(self) -> Form:
+        return getattr(self.frontend, "form", None) or Form("audio", self.sample_rate)
 
     @property
     def frame_seconds(self) -> float:
@@ -136,7 +157,7 @@ class Model(nn.Module):
         was_training = self.training
         with torch.no_grad():
             encoded, _ = self.eval().encode(
-                torch.zeros(1, self.sample_rate), torch.tensor([self.sample_rate])
+                torch.from_numpy(self.form.silence())[None], torch.tensor([self.sample_rate])
             )
         self.train(was_training)
         for hook in hooks:
@@ -150,6 +171,8 @@ class Model(nn.Module):
 
     def chunk_frames(self, seconds: float) -> int:
         """The frames in a stream's chunk of about this length. A model that cannot stream is refused."""
+        if self.form.medium != "audio":
+            raise UserError("this model cannot stream: it does not take audio")
         if not getattr(self.encoder, "streams", False):
             raise UserError(
                 "this model cannot stream: its encoder looks ahead. "
@@ -195,7 +218,10 @@ class Model(nn.Module):
         middle: list[Tensor] = []
         encoded, lengths = self._encode(features, lengths, middle)
         heads: Any = self.heads
-        losses = {name: head.loss(encoded, lengths, *labels) for name, head in heads.items()}
+        losses = {}
+        for name, head in heads.items():
+            draft = [heads["ctc"].log_probs(encoded.detach()).detach()] if name == "refine" else []
+            losses[name] = head.loss(encoded, lengths, *labels, *draft)
         if self.ctc:
             losses |= self.ctc.helper_losses(encoded, middle, lengths, *labels)
         return {name: (total / views, count / views) for name, (total, count) in losses.items()}

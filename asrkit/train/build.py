@@ -2,17 +2,21 @@
 
 import inspect
 import logging
+from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow.compute as pc
 import torch
 
-from asrkit.data.audio import AudioError, find_audio, probe
+from asrkit.data.audio import AudioError, find_audio
 from asrkit.data.augment import Augmenter
 from asrkit.data.cache import AudioCache
 from asrkit.data.corpus import Corpus
+from asrkit.data.health import usual_normalizer
+from asrkit.data.media import Form, medium_of, probe
 from asrkit.errors import UserError
 from asrkit.infer.loading import import_encoder
 from asrkit.infer.recognizer import Recognizer
@@ -22,16 +26,37 @@ from asrkit.text.normalize import Normalizer
 from asrkit.text.tokenizers import Tokenizer, build_tokenizer
 from asrkit.train.choices import Chooser
 from asrkit.train.settings import Settings
-from asrkit.train.survey import SAMPLE, Survey, spread, texts_of
+from asrkit.train.survey import SAMPLE, Survey
 
 log = logging.getLogger(__name__)
 
 
+def choose_frontend(corpus: Corpus, chooser: Chooser) -> None:
+    """Images and features have front ends of their own, in place of the filterbank that the settings name."""
+    first, model = corpus[0], chooser.settings["model"]
+    if (medium := medium_of(first.audio)) == "audio" or model.get("frontend", {}).get("type") == medium:
+        return
+    if model.get("frontend", {}).get("type") != "log_mel":
+        raise UserError(f"{first.origin}: {first.audio} is not audio, which is all that this model takes")
+    for name in ("noise", "reverb"):
+        if chooser.settings["augment"][name]:
+            raise UserError(f"augment.{name} is for audio, which {first.audio} is not")
+    own = {"height": "auto"} if medium == "image" else {"size": _usual_size(corpus), "repeat": "auto"}
+    given = {name: value for name, value in model["frontend"].items() if value != "auto"}
+    model["frontend"] = own | given | {"type": medium}
+    chooser.chosen["model.frontend.type"] = medium
+
+
+def _usual_size(corpus: Corpus) -> int:
+    sizes: Counter[int] = Counter()
+    for utterance in corpus.spread(20):
+        with suppress(AudioError):  # It is named when it is left out.
+            sizes[probe(utterance.audio).channels] += 1
+    return max(sizes, key=sizes.__getitem__, default=1)
+
+
 def make_normalizer(corpus: Corpus, chooser: Chooser) -> Normalizer:
-    sample = spread(corpus, 2000).column("text").to_pylist()
-    usual = (
-        Normalizer("keep", "keep") if chooser.settings["data"]["phones"] else Normalizer.for_corpus(sample)
-    )
+    usual = Normalizer("keep", "keep") if chooser.settings["data"]["phones"] else usual_normalizer(corpus)
     chooser.fill("text", vars(usual))
     return Normalizer(**chooser.settings["text"])
 
@@ -44,7 +69,7 @@ def make_tokenizer(survey: Survey, chooser: Chooser, source: Recognizer | None) 
     options = chooser.settings["tokenizer"]
     if source and source.model.whisper:
         return source.tokenizer
-    everything = texts_of(survey.corpus, survey.normalizer)
+    everything = survey.corpus.texts(survey.normalizer)
     if (
         source
         and not source.model.pretrained
@@ -64,7 +89,7 @@ def language_columns(survey: Survey, tokenizer: Tokenizer) -> dict[str, list[int
     columns = {}
     for language in sorted(pc.unique(named).drop_null().to_pylist()):
         own = survey.corpus.select(pc.equal(named, language).fill_null(False).to_numpy())
-        texts = texts_of(spread(own, SAMPLE), survey.normalizer)
+        texts = own.spread(SAMPLE).texts(survey.normalizer)
         columns[language] = sorted({0, *(column for text in texts for column in tokenizer.encode(text))})
     return columns
 
@@ -88,7 +113,8 @@ def make_model(settings: Settings, tokenizer: Tokenizer) -> Model:
     rest = 1 - options["transducer_weight"]
     heads: dict[str, Any] = {"ctc": {"weight": rest * options["ctc_weight"], **options["ctc"]}}
     if weight := rest * (1 - options["ctc_weight"]):
-        heads["attention"] = {"weight": weight, **options["decoder"]}
+        kind = "refine" if "refine" in options["decoder"] else "attention"
+        heads[kind] = {"weight": weight, **options["decoder"]}
     if weight := options["transducer_weight"]:
         heads["transducer"] = {"weight": weight, **options["transducer"]}
     lm = None
@@ -106,9 +132,9 @@ def make_model(settings: Settings, tokenizer: Tokenizer) -> Model:
     return model
 
 
-def fit_features(model: Model, corpus: Corpus, audio: AudioCache, keep_statistics: bool) -> None:
+def fit_features(model: Model, corpus: Corpus, audio: AudioCache | Form, keep_statistics: bool) -> None:
     """Reading a sample of the audio also shows, before any training, if most of it is out of reach."""
-    sample, waveforms, errors = spread(corpus, 200), [], []
+    sample, waveforms, errors = corpus.spread(200), [], []
     for utterance in sample:
         try:
             waveforms.append(torch.tensor(audio.read(utterance)))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from asrkit.data.media import USUAL_HEIGHT
 from asrkit.train.settings import Settings
 
 # Up to so many hours of speech. A CPU stops at the second row, since larger models would take it weeks.
@@ -67,6 +68,7 @@ class Chooser:
         # A stream cannot know its own mean in advance.
         streams = model["encoder"].get("history") or model["encoder"].get("bidirectional") is False
         self.fill("model.frontend", {"sample_rate": 16000, "mels": 80, "center": not streams})
+        self.fill("model.frontend", {"height": USUAL_HEIGHT, "repeat": 1})
         self.fill("model.encoder", {"dim": size["dim"], "stride": 4})
         dim = model["encoder"].get("dim")
         dim = dim if isinstance(dim, int) else size["dim"]

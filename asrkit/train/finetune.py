@@ -17,7 +17,6 @@ from asrkit.models.pretrained.whisper import WhisperHead
 from asrkit.text.tokenizers import Tokenizer
 from asrkit.train.choices import Chooser
 from asrkit.train.settings import Settings
-from asrkit.train.survey import spread
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +118,7 @@ def _heard(source: Recognizer, head: WhisperHead, corpus: Corpus) -> str:
     """The language that the source hears most often in a few utterances."""
     codes = {column: code for code, column in head.special["languages"].items()}
     votes: Counter[str] = Counter()
-    for utterance in spread(corpus, _LANGUAGE_SAMPLE) if codes else ():
+    for utterance in corpus.spread(_LANGUAGE_SAMPLE) if codes else ():
         with suppress(AudioError):
             audio = torch.tensor(read_utterance(utterance, source.model.sample_rate))
             audio = audio[None, : int(source.model.longest_seconds * source.model.sample_rate)]

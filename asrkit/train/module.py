@@ -56,10 +56,12 @@ class Trainee(lightning.LightningModule):
         self.checkpoints, self.validate = checkpoints, validate
         self.progress = Progress(schedule)
         self.bad_steps = 0
+        self._earlier_seconds = 0.0  # Of the launches before this one.
         self._resumed = checkpoints.resume()
         if self._resumed:
             model.load_state_dict(self._resumed["state_dict"])
             schedule.step, self.bad_steps = self._resumed["step"], self._resumed["bad_steps"]
+            self._earlier_seconds = self._resumed.get("seconds", 0.0)
         self._norms: list[Tensor] = []  # Of the steps that the guard has yet to look at.
         self._latest: dict[str, float] = {}
         self._skipped: set[str] = set()
@@ -92,7 +94,11 @@ class Trainee(lightning.LightningModule):
             signal.signal(number, self._note_signal)
         # Lightning's poll for that signal would wait for the GPU before every pass.
         self.trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
-        self._saved_at = monotonic()
+        self._began = self._saved_at = monotonic()
+
+    @property
+    def _seconds(self) -> float:
+        return self._earlier_seconds + monotonic() - self._began
 
     def on_train_end(self) -> None:
         del self.stepper
@@ -162,8 +168,9 @@ class Trainee(lightning.LightningModule):
 
     def _record(self, metrics: Mapping[str, float]) -> None:
         named = {name.replace(" ", "_"): value for name, value in metrics.items()}
+        clock = {"epoch": self.schedule.epochs_done, "seconds": round(self._seconds, 1)}
         for logger in self.loggers:
-            logger.log_metrics({"epoch": self.schedule.epochs_done, **named}, self.schedule.step)
+            logger.log_metrics(clock | named, self.schedule.step)
 
     def _validate(self) -> None:
         self.model.eval()
@@ -175,7 +182,11 @@ class Trainee(lightning.LightningModule):
 
     def _save(self) -> None:
         if self.trainer.is_global_zero:
-            rest = {"optimizer": self.optimizer.state_dict(), "bad_steps": self.bad_steps}
+            rest = {
+                "optimizer": self.optimizer.state_dict(),
+                "bad_steps": self.bad_steps,
+                "seconds": self._seconds,
+            }
             self.checkpoints.save(self.schedule.step, self.model.state_dict(), rest)
             for logger in self.loggers:
                 logger.save()

@@ -38,6 +38,7 @@ class RunFolder:
         self.path, self.leads = Path(settings["run_dir"]), leads
         self.model = self.path / "model"
         self._identity = identity(settings)
+        self._kept: dict[str, Any] = {}
         self.record = self._earlier()
 
     @property
@@ -83,6 +84,10 @@ class RunFolder:
         if self.record:
             settings["model"] = self.record["model"]
 
+    def kept(self, name: str, value: Any) -> Any:
+        """The value that the first launch gave for this name."""
+        return self.record.get(name, value) if self.record else self._kept.setdefault(name, value)
+
     def check_data(self, fingerprint: str) -> None:
         if self.record and self.leads and self.record["data"] != fingerprint:
             raise UserError(
@@ -114,7 +119,7 @@ class RunFolder:
                     "model": settings["model"],
                     "data": fingerprint,
                 }
-                write_json(self.path / "run.json", {"version": VERSION, **record})
+                write_json(self.path / "run.json", {"version": VERSION, **record, **self._kept})
             if not self.trained:
                 write_text(
                     self.path / "config.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)

@@ -39,7 +39,9 @@ class Shape(NamedTuple):
     def sizes(self, batch: Batch) -> dict[str, tuple[int, ...]]:
         """The size that each of a batch's tensors has in this shape."""
         return {
-            name: (self.rows, getattr(self, name)) if name in _LENGTHS else (self.rows, *value.shape[1:])
+            name: (self.rows, getattr(self, name), *value.shape[2:])
+            if name in _LENGTHS
+            else (self.rows, *value.shape[1:])
             for name, value in batch.items()
             if isinstance(value, Tensor)
         }

@@ -1,7 +1,6 @@
 """One look at every training transcript: its size, its alphabet, and whether it can be learned."""
 
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,24 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asrkit.data.audio import AudioError, probe
+from asrkit.data.audio import AudioError
 from asrkit.data.corpus import Corpus
 from asrkit.data.examples import frames_needed
+from asrkit.data.media import probe
 from asrkit.text.normalize import Normalizer
 from asrkit.text.tokenizers import Tokenizer
 
-log = logging.getLogger(__name__)
-
 SAMPLE = 30_000  # Transcripts: enough for subwords, and quick to train on.
-
-
-def spread(corpus: Corpus, most: int) -> Corpus:
-    """At most so many utterances, evenly from the whole corpus."""
-    return corpus.select(np.linspace(0, len(corpus) - 1, min(most, len(corpus))).astype(np.int64))
-
-
-def texts_of(corpus: Corpus, normalizer: Normalizer) -> Iterator[str]:
-    return (text for chunk in corpus.text_chunks() for text in normalizer.many(chunk))
 
 
 @dataclass
@@ -58,7 +47,7 @@ class Survey:
 
     @cached_property
     def sample(self) -> list[str]:
-        return list(texts_of(spread(self.corpus, SAMPLE), self.normalizer))
+        return list(self.corpus.spread(SAMPLE).texts(self.normalizer))
 
     def too_dense(
         self, tokenizer: Tokenizer, frames_for: Callable[[Tensor], Tensor], rate: int
@@ -68,8 +57,7 @@ class Survey:
         frames = frames_for(torch.from_numpy((durations * rate).round().astype(np.int64))).numpy()
         doubtful = np.flatnonzero((self.label_bounds > frames) & (durations > 0))
         needs = (
-            frames_needed(tokenizer.encode(t))
-            for t in texts_of(self.corpus.select(doubtful), self.normalizer)
+            frames_needed(tokenizer.encode(t)) for t in self.corpus.select(doubtful).texts(self.normalizer)
         )
         return {
             int(row): f"its transcript needs {needed} frames, and {durations[row]:.2f} s give {frames[row]}"
@@ -80,7 +68,7 @@ class Survey:
     def too_wordy(self, tokenizer: Tokenizer, most: int) -> dict[int, str]:
         """The utterances with more than `most` byte-pair tokens. A character has at most four."""
         doubtful = np.flatnonzero(4 * self.label_bounds > most)
-        counts = (len(tokenizer.encode(t)) for t in texts_of(self.corpus.select(doubtful), self.normalizer))
+        counts = (len(tokenizer.encode(t)) for t in self.corpus.select(doubtful).texts(self.normalizer))
         return {
             int(row): f"its transcript has {count} tokens, and Whisper has room for {most}"
             for row, count in zip(doubtful, counts, strict=True)

@@ -25,8 +25,10 @@ def inherit_settings(source: Recognizer, chooser: Chooser) -> None:
     chooser.fill("model.ctc", config["heads"]["ctc"])
     chooser.fill("model.frontend", config["frontend"])
     chooser.fill("model.encoder", config["encoder"])
-    if "attention" in source.model.heads:
-        chooser.fill("model.decoder", config["heads"]["attention"])
+    if "refine" in source.model.heads:
+        model["decoder"].setdefault("refine", config["heads"]["refine"]["refine"])
+    for name in {"attention", "refine"} & set(source.model.heads):
+        chooser.fill("model.decoder", config["heads"][name])
     if chooser.settings["data"]["phones"] == source.phones:
         chooser.fill("text", vars(source.normalizer))
         if chooser.settings["tokenizer"]["size"] == "auto":

@@ -8,6 +8,7 @@ import torch
 
 from asrkit.data.cache import AudioCache
 from asrkit.data.corpus import Corpus
+from asrkit.data.media import Form
 from asrkit.infer.evaluation import TestSet
 from asrkit.infer.recognizer import Recognizer
 from asrkit.text.scoring import Score
@@ -25,7 +26,7 @@ class Validation:
         self,
         recognizer: Recognizer,
         sets: Mapping[str, Corpus],
-        audio: AudioCache,
+        audio: AudioCache | Form,
         rank: int,
         ranks: int,
         bfloat16: bool = False,

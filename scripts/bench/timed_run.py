@@ -11,7 +11,7 @@ from asrkit.cli.hydra_settings import compose_settings
 from asrkit.train.corpora import read_corpora
 from asrkit.train.fit import make_trainer
 from asrkit.train.run_folder import RunFolder
-from asrkit.train.speech import Training
+from asrkit.train.training import Training
 
 
 class TimedRun(lightning.Callback):

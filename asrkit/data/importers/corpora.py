@@ -9,6 +9,7 @@ from pathlib import Path
 from asrkit.data.audio import AUDIO_SUFFIXES, find_audio, walk
 from asrkit.data.importers.rows import Reader, Row
 from asrkit.data.importers.tables import csv_rows
+from asrkit.data.media import suffixes_among
 from asrkit.errors import UserError
 
 Splits = dict[str, Callable[[Reader], Iterator[Row]]]
@@ -164,14 +165,14 @@ def _timit_rows(folder: Path, split: str, reader: Reader) -> Iterator[Row]:
 
 
 def sidecar_rows(folder: Path, skip: tuple[Path, ...], reader: Reader) -> Iterator[Row]:
-    """Audio files, each with its transcript in a .txt of the same name."""
+    """Files that each have their transcript in a .txt of the same name, or as is usual in OCR, a .gt.txt."""
     files = list(walk(folder, skip))
-    audio = by_stem(files)
-    spare = {file for file in files if file.suffix.lower() in AUDIO_SUFFIXES}.difference(audio.values())
+    audio = by_stem(files, suffixes := suffixes_among(files))
+    spare = {file for file in files if file.suffix.lower() in suffixes}.difference(audio.values())
     reader.notes += [f"{file}: left out, as another audio file has its name" for file in sorted(spare)]
     texts = {str(file)[:-4]: file for file in files if file.suffix.lower() == ".txt"}
     for stem, file in audio.items():
-        transcript = texts.pop(stem, None) or texts.pop(str(file), None)
+        transcript = texts.pop(f"{stem}.gt", None) or texts.pop(stem, None) or texts.pop(str(file), None)
         if transcript is None:
             _note_untranscribed([file], reader)
             continue

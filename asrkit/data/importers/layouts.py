@@ -6,10 +6,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from asrkit.data.audio import AUDIO_SUFFIXES, walk
+from asrkit.data.audio import walk
 from asrkit.data.corpus import Block
 from asrkit.data.importers import corpora, kaldi, manifests, tables
 from asrkit.data.importers.rows import Reader, Row
+from asrkit.data.media import INPUT_SUFFIXES, suffixes_among
 from asrkit.errors import UserError
 
 Source = Callable[[Reader], Iterator[Block]]
@@ -78,16 +79,20 @@ def _discover_folder(path: Path, reader: Reader) -> dict[str, Source]:
         return found
     raise _NoCorpus(
         f"{path}: no corpus found. Expected a manifest, CSV, TSV or Parquet file, a Kaldi folder (wav.scp "
-        "and text), audio files with a .txt beside each, or AN4, AISHELL-1, "
+        "and text), audio, image or .npy files with a .txt beside each, or AN4, AISHELL-1, "
         "Common Voice, LibriSpeech or TIMIT."
     )
 
 
 def _has_sidecars(folder: Path, skip: tuple[Path, ...] = ()) -> bool:
+    suffixes = suffixes_among(walk(folder))
     for file in walk(folder, skip):
-        if file.name.lower().endswith(AUDIO_SUFFIXES):
+        if file.name.lower().endswith(suffixes):
             stem = str(file).removesuffix(file.suffix)
-            if any(Path(name).exists() for name in (f"{stem}.txt", f"{stem}.TXT", f"{file}.txt")):
+            if any(
+                Path(name).exists()
+                for name in (f"{stem}.txt", f"{stem}.TXT", f"{file}.txt", f"{stem}.gt.txt")
+            ):
                 # TIMIT's .txt files start with sample numbers; its own importer reads the .wrd files.
                 return not any(Path(stem + suffix).exists() for suffix in (".wrd", ".WRD"))
     return False
@@ -146,7 +151,7 @@ def _read_files(files: list[Path], reader: Reader) -> Iterator[Block]:
 def _file_rows(path: Path, reader: Reader) -> Rows | None:
     """A table's importer; None for JSON."""
     suffix = path.suffix.lower()
-    if suffix in (*AUDIO_SUFFIXES, ".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".arrow"):
+    if suffix in (*INPUT_SUFFIXES, ".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".arrow"):
         raise UserError(f"{path}: a {suffix} file is not a corpus. Give a manifest, a CSV file or a folder.")
     if suffix == ".parquet":
         return partial(tables.parquet_rows, path)

@@ -25,6 +25,7 @@ from asrkit.data.importers.rows import (
     rename,
     spread,
 )
+from asrkit.data.media import medium_of
 from asrkit.errors import UserError
 
 Record = tuple[str, dict[str, Any]]  # "file:line", and a JSON object as it stands there.
@@ -186,6 +187,8 @@ def _bulk(lines: list[str], first: int, path: Path, paths: Paths) -> Block | Non
     characters = audio.buffers()[2].to_pybytes()
     absolute = pc.sum(pc.starts_with(audio, "/")).as_py()
     if paths.old or any(mark in characters for mark in (b"\\", b"|", b"://", b"data_root")):
+        return None
+    if (medium := medium_of(audio[0].as_py())) == "features" or (medium == "image" and "offset" in columns):
         return None
     if 0 < absolute < len(audio):
         columns["audio"] = pc.if_else(

@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from asrkit.data.audio import SLACK, AudioError, AudioInfo, probe
+from asrkit.data.audio import SLACK, AudioError, AudioInfo
 from asrkit.data.corpus import BLOCK_ROWS, Block, Corpus, Utterance, spill
+from asrkit.data.media import medium_of, probe
 from asrkit.errors import UserError
 from asrkit.files import read_lines
 
@@ -27,7 +28,8 @@ Row = tuple[str, dict[str, Any]]  # "file:line", and values under the names in F
 FIELDS = {
     "id": "id key utt_id utterance_id utt segment_id audio_id clip_id",
     "audio": "audio audio_filepath audio_path audio_file audio_filename wav wav_path wav_file wav_filename"
-    " path file_path file_name file clip recording 音频 文件名",
+    " path file_path file_name file clip recording 音频 文件名"
+    " image image_path image_file img features feature_path feats npy",
     "text": "text txt transcript transcription sentence wrd words normalized_text raw_transcription"
     " utterance label 文本",
     "duration": "duration duration_s duration_sec duration_seconds",
@@ -196,6 +198,11 @@ class Reader:
         """(offset, duration). The audio is opened only if the row has no duration."""
         offset, end, duration = (seconds(row.get(name), name) for name in ("offset", "end", "duration"))
         start = offset or 0.0
+        if (medium := medium_of(audio)) != "audio":
+            if offset or end is not None:
+                raise UserError(f"only audio has segments, so {audio} takes no start or end")
+            # A video's own duration says nothing of its number of frames.
+            offset, duration = None, duration if medium == "image" else None
         if offset is None and "other_unit" in row:
             raise UserError("segment times must be in seconds, in fields called start and end")
         if offset is None and "offset" in row and end is not None:

@@ -10,14 +10,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from asrkit.data.audio import AUDIO_SUFFIXES
 from asrkit.data.importers.manifests import speechbrain
 from asrkit.data.importers.rows import Reader, Row, match_fields, plain_name, rename
+from asrkit.data.media import INPUT_SUFFIXES
 from asrkit.errors import UserError
 from asrkit.files import cache_dir, replacing
 
 _TITLE_LINES = 20  # How far down the header may be.
 _CELL_LINES = 1000  # How far ahead a closing quote is sought.
+_PICTURES = {b"\x89PNG": ".png", b"\xff\xd8\xff": ".jpg"}  # Embedded ones often have no name to tell them by.
 
 
 def _header(path: Path, reader: Reader) -> tuple[int, str, list[str]]:
@@ -47,7 +48,7 @@ def _quoted_row(lines: Iterable[str], delimiter: str) -> tuple[list[str], int]:
     parser = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     cells = next(parser)
     for inner in (line for cell in cells for line in cell.split("\n")[1:]):
-        if any(part.strip().lower().endswith(AUDIO_SUFFIXES) for part in inner.split(delimiter)):
+        if any(part.strip().lower().endswith(INPUT_SUFFIXES) for part in inner.split(delimiter)):
             raise csv.Error("the next rows fall inside it")
     return cells, parser.line_num
 
@@ -120,7 +121,8 @@ def _extracted(row: dict[str, Any], reader: Reader) -> dict[str, Any]:
     if not isinstance(data, bytes):
         return row | {"audio": name or data}
     digest, name = hashlib.sha256(data).hexdigest()[:24], Path(name or "")
-    suffix = name.suffix.lower() if name.suffix.lower() in AUDIO_SUFFIXES else ""
+    suffix = next((suffix for start, suffix in _PICTURES.items() if data.startswith(start)), "")
+    suffix = name.suffix.lower() if name.suffix.lower() in INPUT_SUFFIXES else suffix
     file = (reader.extract_to or cache_dir() / "extracted").absolute() / digest[:2] / (digest + suffix)
     if not file.exists():
         with replacing(file) as scratch:

@@ -1,0 +1,103 @@
+"""asrkit families"""
+
+import argparse
+import logging
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from asrkit.cli.train import add_config_arguments, run_folder
+from asrkit.errors import UserError, unknown
+from asrkit.files import write_text
+
+if TYPE_CHECKING:
+    from asrkit.train.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# What makes each family, and those of its searches that get a row.
+FAMILIES = {
+    "bilstm_ctc": ("model=bilstm_ctc", "greedy beam+lm"),
+    "conformer_ctc": ("model=conformer_ctc", "greedy beam beam+lm"),
+    "attention": ("model=conformer model.ctc_weight=0", "attention"),
+    "joint": ("model=conformer model.ctc_weight=auto", "joint joint+lm"),
+    "mask_ctc": ("model=conformer_mask_ctc model.ctc_weight=auto", "greedy refine"),
+    "edit": ("model=conformer_edit model.ctc_weight=auto", "greedy refine"),
+    "transducer": ("model=conformer_transducer", "transducer"),
+    "wav2vec2": ("model=wav2vec2_ctc", "greedy beam+lm"),
+    "whisper": ("model=whisper", "greedy"),
+}
+_PRETRAINED = ("wav2vec2", "whisper")
+_FAMILYS_OWN = re.compile(r"\+*(model|model\.ctc_weight|init|search|search\.name)=")
+# What suits training from scratch would ruin a fine-tuning, or make it take days.
+_FROM_SCRATCH = re.compile(r"\+*(model\.|optim\.|tokenizer\.|trainer\.max_|data\.batch_seconds)")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "example: asrkit families data.train=PATH data.test=PATH whisper:init=openai/whisper-base"
+    parser.add_argument(
+        "overrides", nargs="*", metavar="[FAMILY:]KEY=VALUE", help="settings of `train`, for all or for one"
+    )
+    parser.add_argument("--only", metavar="NAME,NAME", help=f"some of: {', '.join(FAMILIES)}")
+    add_config_arguments(parser)
+
+
+def _overrides(words: list[str], family: str) -> list[str]:
+    """A recipe's overlays for single models are left out, so that all families are treated alike."""
+    shared, own = [], []
+    for word in words:
+        if scoped := re.fullmatch(r"(\w+):(.+)", word, re.DOTALL):
+            if scoped[1] not in FAMILIES:
+                raise unknown("family", scoped[1], FAMILIES)
+            own += [scoped[2]] * (scoped[1] == family)
+        elif _FAMILYS_OWN.match(word):
+            raise UserError(f"{word} would make all families alike. Give it to one, as in joint:{word}.")
+        elif not (family in _PRETRAINED and _FROM_SCRATCH.match(word)):
+            shared.append(word)
+    return ["tuned=null", *FAMILIES[family][0].split(), *shared, *own]
+
+
+def run(args: argparse.Namespace) -> None:
+    from asrkit.cli.hydra_settings import compose_settings
+
+    def composed(overrides: list[str]) -> "Settings":
+        return compose_settings(overrides, args.config_dir, args.config_name)
+
+    names = [name.strip() for name in args.only.split(",")] if args.only else list(FAMILIES)
+    for name in set(names) - set(FAMILIES):
+        raise unknown("family", name, FAMILIES)
+    shared = [
+        word for word in args.overrides if not re.match(r"\w+:", word) and not _FROM_SCRATCH.match(word)
+    ]
+    home = run_folder(composed(shared), "families")
+    runs = {}
+    for name in names:  # All are checked before the first begins.
+        overrides = _overrides(args.overrides, name)
+        try:
+            runs[name] = {**composed(overrides), "run_dir": str(home / name)}
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from None
+
+    from asrkit.report.families import family_table
+    from asrkit.train.build import own_encoder
+    from asrkit.train.speech import train
+
+    sys.path.append(str(Path.cwd()))  # For the user's own encoder.
+    finished, failed = [], []
+    for name, settings in runs.items():
+        log.info(f"\n{name}")
+        try:
+            if train(settings):
+                finished.append((home / name, FAMILIES[name][1].split(), own_encoder(settings)))
+        except UserError as error:
+            # Some cannot take this corpus, or lack their packages. A fault of the corpus stops the first.
+            if not finished:
+                raise
+            log.error(f"asrkit: error: {name}: {error}")
+            failed.append(name)
+    if finished:
+        write_text(home / "families.md", (table := family_table(finished)) + "\n")
+        print(table)
+    if failed:
+        raise UserError(f"the table lacks {', '.join(failed)}; the reasons are above")

@@ -1,0 +1,159 @@
+"""The kinds of input: audio, images of text lines, and sequences of features. A file's name tells its kind.
+
+All are measured in seconds. For features that is 100 frames, and for a line 100 columns at a height of 32.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from asrkit.data import audio
+from asrkit.data.audio import AudioError, AudioInfo
+from asrkit.errors import UserError
+
+if TYPE_CHECKING:
+    from asrkit.data.corpus import Utterance
+
+SUFFIXES = {
+    "audio": audio.AUDIO_SUFFIXES,
+    "image": (".png", ".tif", ".tiff", ".bmp", ".pgm", ".pbm", ".webp", ".jpg", ".jpeg", ".gif"),
+    "features": (".npy",),
+}
+INPUT_SUFFIXES = sum(SUFFIXES.values(), ())
+STEPS_A_SECOND, USUAL_HEIGHT = 100, 32
+LONGEST_SECONDS = 200  # Only audio has pauses to be cut at.
+_NOUNS = {"audio": "audio", "image": "an image", "features": "a .npy file of features"}
+
+
+def medium_of(path: str | Path) -> str:
+    name = os.fspath(path).lower()
+    return next((medium for medium in ("image", "features") if name.endswith(SUFFIXES[medium])), "audio")
+
+
+def suffixes_among(files: Iterable[Path]) -> tuple[str, ...]:
+    """Those of one medium, so that the cover picture or cached features beside audio are passed over."""
+    found = set()
+    for file in files:
+        if (suffix := file.suffix.lower()) in SUFFIXES["audio"]:
+            return SUFFIXES["audio"]
+        found.add(suffix)
+    return next((suffixes for suffixes in SUFFIXES.values() if found & {*suffixes}), SUFFIXES["audio"])
+
+
+def find_inputs(folder: Path) -> list[Path]:
+    """Every audio file below a folder, or if there is none, every image or .npy file."""
+    files = list(audio.walk(folder))
+    suffixes = suffixes_among(files)
+    return [file for file in files if file.suffix.lower() in suffixes]
+
+
+@contextmanager
+def _opened(path: str | Path) -> Iterator[Any]:
+    """A picture, or a mapped array. Any failure, in the block too, is an AudioError that names the file."""
+    with audio.naming(path):
+        if medium_of(path) == "image":
+            from asrkit.data.images import open_image
+
+            with open(path, "rb") as file:  # noqa: PTH123
+                yield open_image(file)
+            return
+        try:
+            array = np.lib.format.open_memmap(path, "r")  # It runs no pickle.
+        except (ValueError, EOFError):
+            raise AudioError("not a NumPy array of numbers, or damaged") from None
+        yield array
+
+
+def _frames(array: np.ndarray) -> np.ndarray:
+    """[frames, ...] -> [frames, size]."""
+    if array.dtype.kind not in "fiub" or not array.ndim or 0 in array.shape[1:]:
+        raise AudioError(f"features are numbers, [frames, size], not {array.dtype} of shape {array.shape}")
+    _check_length(len(array) / STEPS_A_SECOND, "frames")
+    return array.reshape(len(array), np.prod(array.shape[1:], dtype=int))
+
+
+def _finite(frames: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values := np.array(frames, np.float32)).all():
+        raise AudioError(f"frame {np.isfinite(values).all(1).argmin()} has a value that is NaN or infinite")
+    return values
+
+
+def _ink(picture: Any) -> tuple[np.ndarray, float]:
+    from asrkit.data.images import aspect, find_ink
+
+    seconds = aspect(ink := find_ink(picture)) * USUAL_HEIGHT / STEPS_A_SECOND
+    _check_length(seconds, "columns")
+    return ink, seconds
+
+
+def _check_length(seconds: float, steps: str) -> None:
+    if seconds > LONGEST_SECONDS:
+        count, most = round(seconds * STEPS_A_SECOND), LONGEST_SECONDS * STEPS_A_SECOND
+        raise AudioError(f"it has {count:,} {steps}, and the limit is {most:,}. Cut it into parts.")
+
+
+def probe(path: str | Path, verify: bool = False) -> AudioInfo:
+    """`audio.probe` for any medium. A frame of features has as many channels as values."""
+    if (medium := medium_of(path)) == "audio":
+        return audio.probe(path, verify)
+    with _opened(path) as content:
+        if medium == "image":
+            return AudioInfo(_ink(content)[1], STEPS_A_SECOND, 1)
+        frames = _finite(_frames(content)) if verify else _frames(content)
+        return AudioInfo(len(frames) / STEPS_A_SECOND, STEPS_A_SECOND, frames.shape[1])
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a model takes: float32 [steps, *shape], at `rate` steps a second."""
+
+    medium: str
+    rate: int
+    shape: tuple[int, ...] = ()  # Nothing for audio, else a line's height or the number of features.
+
+    def stream(self, utterance: "Utterance") -> Iterator[np.ndarray]:
+        """A block at a time. Input for another kind of model is the user's mistake, not one file's damage."""
+        path = utterance.audio
+        if (medium := medium_of(path)) != self.medium:
+            raise UserError(f"{path}: this model takes {_NOUNS[self.medium]}, not {_NOUNS[medium]}")
+        if medium == "audio":
+            yield from audio.stream_utterance(utterance, self.rate)
+            return
+        with _opened(path) as content:
+            steps = self._steps(content)
+        yield self._fitting(steps, f"{path}: ")
+
+    def read(self, utterance: "Utterance") -> np.ndarray:
+        return audio.joined(self.stream(utterance))
+
+    def convert(self, content: Any, its_rate: int | None) -> Iterator[np.ndarray]:
+        """`stream` for an array or a Pillow image."""
+        if self.medium != "audio":
+            return iter([self._fitting(self._steps(content), "")])
+        if its_rate is None:
+            raise UserError("an array needs its rate: pass (array, rate), or sample_rate=")
+        return audio.stream_array(content, its_rate, self.rate)
+
+    def silence(self) -> np.ndarray:
+        """A second of nothing."""
+        return np.zeros((self.rate, *self.shape), np.float32)
+
+    def _steps(self, content: Any) -> np.ndarray:
+        if self.medium == "features":
+            return _finite(_frames(np.asarray(content)))
+        from asrkit.data.images import columns
+
+        return columns(_ink(content)[0], *self.shape)
+
+    def _fitting(self, steps: np.ndarray, where: str) -> np.ndarray:
+        if steps.shape[1:] != self.shape:
+            raise UserError(
+                f"{where}there are {len(steps)} frames of {steps.shape[1]} features, and this model takes "
+                f"{self.shape[0]} features. The first axis must be time."
+            )
+        return steps
