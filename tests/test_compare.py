@@ -42,16 +42,16 @@ def test_speakers_are_the_blocks_only_when_there_are_enough():
     assert kind == "speaker" and block.tolist() == [*range(10), 0, 10, 11]
 
 
-def stored(folder, hypotheses, reference="a b c d", speakers=0, order=1):
+def stored(folder, hypotheses, reference="a b c d", speakers=0, order=1, case="lower case"):
     folder.mkdir()
-    about = {"headline": "wer", "normalization": "lower case", "search": {"name": "greedy"}}
+    about = {"headline": "wer", "normalization": case, "search": {"name": "greedy"}}
     (folder / "scores.json").write_text(json.dumps(about))
     rows = [
         {"id": f"u{n}", "reference": reference, "hypothesis": text, "language": None, "seconds": 1}
         | {"speaker": f"s{n % speakers}" if speakers else None}
         for n, text in enumerate(hypotheses)
     ]
-    return write_rows(folder / "utterances.jsonl", rows[::order]).parent
+    return write_rows(folder / "scored.jsonl", rows[::order]).parent
 
 
 @pytest.mark.parametrize(("speakers", "kind", "changed"), [(0, "utterance", 12), (10, "speaker", 10)])
@@ -83,8 +83,17 @@ def test_a_run_stands_for_its_chosen_search_and_torch_is_not_needed(cli, trained
     assert sets["dev"]["systems"][0]["search"].startswith("search=beam")
 
 
+def test_case_matters_only_where_it_was_kept(cli, tmp_path):
+    a = stored(tmp_path / "a", ["a b c"])
+    upper = stored(tmp_path / "upper", ["A B"], "A B C D", case="upper case")
+    systems = json.loads(cli("compare", a, upper, "--json")[1])["test"]["systems"]
+    assert systems[1]["rates"]["wer"]["difference"] == 0.25
+    code, _, err = cli("compare", a, stored(tmp_path / "kept", ["A B"], "A B C D", case="case kept"))
+    assert code == 2 and "normalise text differently" in err
+
+
 def change_lines(change):
-    return lambda b: write_rows(b / "utterances.jsonl", change(read_rows(b / "utterances.jsonl")))
+    return lambda b: write_rows(b / "scored.jsonl", change(read_rows(b / "scored.jsonl")))
 
 
 @pytest.mark.parametrize(
@@ -92,10 +101,10 @@ def change_lines(change):
     [
         (change_lines(lambda rows: rows[:2]), "have 3 and 2 utterances, and only one has 'u2'"),
         (change_lines(lambda rows: [*rows[:2], rows[2] | {"reference": "x"}]), "'u2' is 'a b c d' and 'x'"),
-        (change_lines(lambda rows: [*rows, rows[0]]), "utterances.jsonl:4: the id 'u0'"),
-        (change_lines(lambda rows: [rows[0] | {"hypothesis": 3}]), "utterances.jsonl:1: not a line"),
+        (change_lines(lambda rows: [*rows, rows[0]]), "scored.jsonl:4: the id 'u0'"),
+        (change_lines(lambda rows: [rows[0] | {"hypothesis": 3}]), "scored.jsonl:1: not a line"),
         (lambda b: (b / "scores.json").write_text("[]"), "scores.json: not a file"),
-        (lambda b: (b / "utterances.jsonl").unlink(), "earlier asrkit"),
+        (lambda b: (b / "scored.jsonl").unlink(), "earlier asrkit"),
         (shutil.rmtree, "no such folder"),
     ],
 )

@@ -8,11 +8,13 @@ import browser
 import numpy as np
 import pytest
 import soundfile
+from PIL import Image
 from tiny import beeps as sounds
 from tiny import read_rows, untrained, write_rows
 
 import asrkit
 from asrkit.data.corpus import Utterance
+from asrkit.models.model import Model
 from asrkit.report.curves import read_curves
 from asrkit.report.excerpts import excerpts
 from asrkit.report.outcome import Line, Outcome, estimates
@@ -145,6 +147,29 @@ def test_a_long_utterance_gives_only_its_start(trained, tmp_path):
     assert min(times) < 1 and 29 < max(times) < 30.1
     (excerpt,) = excerpts(untrained(attention=1.0), [long._replace(duration=1)])
     assert "audio" in excerpt and "plot" not in excerpt
+
+
+@pytest.mark.parametrize(
+    ("frontend", "file", "title"),
+    [
+        ({"type": "image"}, "a.png", "Width, columns"),
+        ({"type": "features", "size": 32}, "a.npy", "Length, frames"),
+    ],
+)
+def test_other_media_have_a_plot_and_no_player(page, cli, tmp_path, frontend, file, title):
+    recognizer = untrained()
+    recognizer.model = Model({**recognizer.model.config, "frontend": frontend}, len(recognizer.tokenizer))
+    recognizer.save(tmp_path / "model")
+    stripes = np.tile(np.repeat(np.uint8([0, 255, 0]), 10), (32, 5))
+    Image.fromarray(stripes).save(tmp_path / "a.png")
+    np.save(tmp_path / "a.npy", stripes.T)
+    manifest = write_rows(tmp_path / "a.jsonl", [{"id": "a", "audio": file, "text": "x y z"}])
+    assert cli("evaluate", tmp_path / "model", manifest, "-o", tmp_path)[0] == 0
+    page.open(tmp_path / "report.html")
+    assert page.texts("#extent th")[0] == title and page.texts("#extent td")[0] == "100–200"
+    assert page.texts("article .blank") and not page.texts("audio")
+    widths = page.driver.execute_script("return [...document.images].map(image => image.naturalWidth)")
+    assert [width > 100 for width in widths] == [True] * (file == "a.png")
 
 
 def test_searching_sorting_and_filtering_cover_every_utterance(page, tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from asrkit.errors import UserError
-from asrkit.report.outcome import CHOICE, UTTERANCES, Line, Outcome, read_lines_of
+from asrkit.report.outcome import CHOICE, SCORED, Outcome, read_lines_of
 from asrkit.report.tables import describe_search
 from asrkit.search.options import SearchOptions
 from asrkit.text.scoring import Tally
@@ -31,14 +31,20 @@ class _Stored:
 
     def __post_init__(self) -> None:
         self.lines, self.unit = read_lines_of(self.folder)
-        self.references = {key: line.reference for key, line in self.lines.items()}
         self.phones, self.normalization, self.options = _read(
             self.folder / "scores.json",
             lambda of: (of["headline"] == "per", of["normalization"], SearchOptions(**of["search"])),
         )
+        # A model that writes capitals is scored like one that writes small letters.
+        fold = str if "case kept" in self.normalization else str.lower
+        self.references = {key: fold(line.reference) for key, line in self.lines.items()}
 
-    def outcome(self, order: Sequence[str]) -> Outcome:
-        lines: list[Line] = [self.lines[key] for key in order]
+    def outcome(self, order: Sequence[str], lower: bool) -> Outcome:
+        lines = [self.lines[key] for key in order]
+        if lower and "case kept" not in self.normalization:
+            lines = [
+                n._replace(reference=n.reference.lower(), hypothesis=n.hypothesis.lower()) for n in lines
+            ]
         tally = Tally([line.reference for line in lines], [line.hypothesis for line in lines], self.phones)
         return Outcome(
             lines, tally, self.unit, describe_search(self.options, private=True), self.normalization
@@ -47,7 +53,7 @@ class _Stored:
 
 def _sets(source: Path) -> dict[str, _Stored]:
     """Of a run, its dev-chosen search on the test sets, or on the dev sets if it has none."""
-    if (source / UTTERANCES).is_file():
+    if (source / SCORED).is_file():
         return {"": _Stored(source)}
     for results in (source / "results", source):
         if (results / CHOICE).is_file():
@@ -72,7 +78,7 @@ def _difference(one: _Stored, other: _Stored) -> str:
             f"and only one has '{min(lone)}'. Evaluate both on the same data."
         )
     keys = [key for key, text in one.references.items() if other.references[key] != text]
-    texts = " and ".join(repr(each.references[keys[0]][:200]) for each in (one, other))
+    texts = " and ".join(repr(each.lines[keys[0]].reference[:200]) for each in (one, other))
     message = f"{both} have different references for {len(keys)} utterances. '{keys[0]}' is {texts}."
     if one.normalization != other.normalization:
         message += f" The models normalise text differently: {one.normalization}; and {other.normalization}."
@@ -99,5 +105,5 @@ def paired(sources: Sequence[Path]) -> Iterator[tuple[str, list[Outcome]]]:
     for folder in (each.folder for sets in everything for each in sets.values() if each.folder not in used):
         log.warning(f"left out {folder}: the others do not all have this set, with these references")
     for row in common:
-        order = list(row[0][1].lines)
-        yield next((name for name, _ in row if name), "test"), [each.outcome(order) for _, each in row]
+        order, lower = list(row[0][1].lines), len({each.normalization for _, each in row}) > 1
+        yield next((name for name, _ in row if name), "test"), [each.outcome(order, lower) for _, each in row]

@@ -12,9 +12,9 @@ from asrkit.files import read_lines
 def read_curves(run_dir: Path) -> dict[str, list[tuple[int, float]]]:
     """Each column's finite values, by step. A resumed run replaces what was logged after its checkpoint."""
     launches = {
-        int(start): file
+        int(first): file
         for file in run_dir.glob("logs/from-step-*/metrics.csv")
-        if (start := file.parent.name.removeprefix("from-step-")).isdecimal()
+        if (first := file.parent.name.removeprefix("from-step-")).isdecimal()
     }
     starts = sorted(launches)
     curves: dict[str, dict[int, float]] = defaultdict(dict)

@@ -62,8 +62,9 @@ def excerpts(recognizer: Recognizer, utterances: Sequence[Utterance]) -> list[di
     """One for each utterance. Times are in a corpus's seconds, and `scale` turns them into extents."""
     model = recognizer.model
     medium = model.form.medium
+    excerpt: dict[str, Any]
     found: list[dict[str, Any]] = []
-    heard = []
+    heard: list[tuple[dict[str, Any], np.ndarray]] = []
     for utterance in utterances:
         start = utterance._replace(duration=min(utterance.duration or _LONGEST, _LONGEST))
         cut = utterance.duration > _LONGEST

@@ -14,7 +14,7 @@ from asrkit.files import read_lines, write_text
 from asrkit.report.statistics import blocks, interval, p_value
 from asrkit.text.scoring import Score, Tally
 
-UTTERANCES, CHOICE = "utterances.jsonl", "choice.json"
+SCORED, CHOICE = "scored.jsonl", "choice.json"
 # What each medium's extent is measured in, and how many of those make a second of a corpus's `duration`.
 EXTENTS = {"audio": ("seconds", 1), "image": ("columns", 100), "features": ("frames", 100)}
 
@@ -50,24 +50,25 @@ class Outcome:
 def write_lines(outcome: Outcome, folder: Path) -> None:
     names, encode = (*Line._fields[:-1], outcome.unit), json.JSONEncoder(ensure_ascii=False).encode
     lines = (encode(dict(zip(names, line, strict=True))) + "\n" for line in outcome.lines)
-    write_text(folder / UTTERANCES, "".join(lines))
+    write_text(folder / SCORED, "".join(lines))
 
 
 def read_lines_of(folder: Path) -> tuple[dict[str, Line], str]:
     """By id, and the unit of their extents."""
-    lines, unit = {}, ""
-    for number, text in enumerate(read_lines(folder / UTTERANCES), 1):
+    lines: dict[str, Line] = {}
+    unit = ""
+    for number, text in enumerate(read_lines(folder / SCORED), 1):
         try:
             record = json.loads(text)
             unit = unit or next(name for name, _ in EXTENTS.values() if name in record)
             line = Line._make([*map(record.__getitem__, Line._fields[:-1]), float(record[unit])])
             "".join([*line[:3], line.speaker or "", line.language or ""])  # Fails on what is not text.
         except (ValueError, KeyError, TypeError, StopIteration):
-            raise UserError(f"{folder / UTTERANCES}:{number}: not a line that asrkit wrote") from None
+            raise UserError(f"{folder / SCORED}:{number}: not a line that asrkit wrote") from None
         if lines.setdefault(line.id, line) is not line:
-            raise UserError(f"{folder / UTTERANCES}:{number}: the id '{line.id}' is also on an earlier line")
+            raise UserError(f"{folder / SCORED}:{number}: the id '{line.id}' is also on an earlier line")
     if not lines:
-        raise UserError(f"{folder / UTTERANCES}: has no utterances")
+        raise UserError(f"{folder / SCORED}: has no utterances")
     return lines, unit
 
 

@@ -64,7 +64,7 @@ def _outcome(evaluation: Evaluation) -> Outcome:
 
 
 def write_results(evaluation: Evaluation, folder: Path) -> tuple[Outcome, dict[str, Any]]:
-    """Returns what utterances.jsonl and scores.json hold."""
+    """Returns what scored.jsonl and scores.json hold."""
     outcome, figures = _outcome(evaluation), scores(evaluation)
     records = map(record, (line.id for line in outcome.lines), evaluation.transcripts)
     write_text(

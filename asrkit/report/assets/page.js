@@ -6,6 +6,7 @@ for (let at = 0; at < bytes.length; at++) bytes[at] = packed.charCodeAt(at);
 const data = await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 
 const KINDS = { r: "substitution", d: "deletion", i: "insertion" };
+const MOST_COLUMNS = 400; // Of a featured alignment. The list of all utterances has the whole text.
 const EXTENT_TITLES = { seconds: "Duration, s", columns: "Width, columns", frames: "Length, frames" };
 const BESIDE_UNSPACED = new RegExp(`(?<=[${data.unspaced}]) | (?=[${data.unspaced}])`, "gu");
 const spelled = (units) => units.replace(BESIDE_UNSPACED, "");
@@ -45,7 +46,9 @@ function alignedText(columns) {
   const column = ([kind, ref, hyp]) =>
     el(kind ? `span.edit.${kind}` : "span", { title: KINDS[kind] ?? "" }, el("span", ref || "·"), el("span", hyp || "·"));
   // A bdi does not count when the direction is told from the text.
-  return el("div.aligned", { dir: "auto" }, el("bdi", el("span", "REF"), el("span", "HYP")), columns.map(column));
+  const legend = el("bdi", el("span", "REF"), el("span", "HYP"));
+  const rest = columns.length > MOST_COLUMNS && el("small", `and ${whole(columns.length - MOST_COLUMNS)} more`);
+  return el("div.aligned", { dir: "auto" }, legend, columns.slice(0, MOST_COLUMNS).map(column), rest);
 }
 
 /** A line for each system, lettered if there are several. */
@@ -75,10 +78,10 @@ function rateCard(name, figures, heading) {
   const p = figures.p_value;
   return el(
     "div.card.rate",
-    el("h3", heading, name.toUpperCase(), " ", el("small", `${counted(figures.errors, "error")} in ${whole(figures.length)} ${data.units[name]}`)),
+    el("h3", heading, name.toUpperCase(), " ", el("small", `${counted(figures.errors, "errors")} in ${counted(figures.length, data.units[name])}`)),
     el("div", el("span.big", `${percent(figures.rate)} %`), bounds(figures.interval, percent)),
     el("div.stack", kinds.map(([kind, , count]) => count > 0 && el(`span.${kind}`, { style: { flexGrow: count } }))),
-    el("div.row", kinds.map(([kind, noun, count]) => el(`small.${kind}`, counted(count, noun)))),
+    el("div.row", kinds.map(([kind, noun, count]) => el(`small.${kind}`, counted(count, `${noun}s`)))),
     p && el("p", el("b", `${points(figures.difference)} against A`), " ", bounds(figures.difference_interval, points)),
     p && el("p", p < 1e-4 ? "p < 0.0001" : `p = ${p.toFixed(4)}`, p < 0.05 ? ": significant at 5 %" : ": could be chance"),
   );
@@ -92,10 +95,11 @@ function rates(view) {
   const system = ({ name, search }, at) =>
     el("p", several && el("b", `${letter(at)} · `, el("bdi", name), " "), el("small", search));
   const wrong = several ? "" : `, ${whole(view.errors[0].filter(Boolean).length)} with errors`;
-  const notes = [`${counted(view.utterances, "utterance")}${wrong}.`, `Intervals come from resampling ${by}.`, ...view.notes];
+  const notes = [`${counted(view.utterances, "utterances")}${wrong}.`, `Intervals come from resampling ${by}.`, ...view.notes];
   const names = Object.keys(view.systems[0].rates);
   const grids = (several ? names.map(cards) : [names.map(cards)]).map((row) => el("div.grid", row));
-  return [view.systems.map(system), el("p", el("small", notes.join(" "))), grids];
+  const about = el("p", el("small", notes.join(" ")));
+  return several ? [view.systems.map(system), grids, about] : [grids, view.systems.map(system), about];
 }
 
 function groupPanel(view, field, { names, member, intervals }, filter) {
@@ -152,10 +156,10 @@ function featuredCard(view, excerpt) {
   const { at, audio, cut, span, scale, unreadable } = excerpt;
   const player = audio && el("audio", { controls: "", src: audio });
   const facts = [
-    view.errors.map((errors, system) => (view.errors.length > 1 ? `${letter(system)}: ` : "") + counted(errors[at], "error")).join(", ") +
-      ` in ${whole(view.lengths[at])} ${data.units[view.headline]}`,
+    view.errors.map((errors, system) => (view.errors.length > 1 ? `${letter(system)}: ` : "") + counted(errors[at], "errors")).join(", ") +
+      ` in ${counted(view.lengths[at], data.units[view.headline])}`,
     ...["speaker", "language"].map((field) => view.groups[field]?.names[view.groups[field].member[at]]),
-    view.extents[at] && `${view.extents[at]} ${view.unit}`,
+    view.extents[at] && counted(view.extents[at], view.unit),
     cut && `only the first ${Math.round(span * scale)} ${view.unit} are here`,
     unreadable && "unreadable",
   ];
@@ -193,7 +197,7 @@ function utterances(view) {
     const rows = query ? narrowed.filter((at) => (haystacks[at] ??= haystack(at)).includes(query)) : narrowed;
     const total = (values) => rows.reduce((sum, at) => sum + values[at], 0);
     const figures = view.errors.map((each) => percent(rateOf(total(each), total(view.lengths))));
-    status.textContent = `${counted(rows.length, "utterance")}, ${view.headline.toUpperCase()} ${figures.join(" / ")} %`;
+    status.textContent = `${counted(rows.length, "utterances")}, ${view.headline.toUpperCase()} ${figures.join(" / ")} %`;
     list.show(rows);
   };
   const filter = (label, test) => {

@@ -29,7 +29,8 @@ function timeline({ span, scale, image, envelope, plot }, unit, player) {
     const side = (sign) => envelope.map((peak, at) => [at / (envelope.length - 1), 0.5 + sign * (0.01 + peak / 2)]);
     svg.append(trace("envelope", [...side(1), ...side(-1).reverse()], 0, 28));
   }
-  let labels = 0;
+  let width = 0;
+  const labelled = new Map(); // The height of the lowest label at each frame.
   if (plot) svg.append(...level(top, "1"), ...level(top + height, "0"));
   for (const [blank, runs] of plot?.pieces ?? []) {
     svg.append(trace("blank", blank.map(([time, chance]) => [(time + plot.step / 2) / span, chance]), top, height));
@@ -38,18 +39,27 @@ function timeline({ span, scale, image, envelope, plot }, unit, player) {
       const peak = largest(chances);
       const x = (frame) => css((start + frame * plot.step) / span);
       const y = (chance) => top + height * (1 - chance);
-      const bar = (chance, frame) =>
-        el("rect", { x: x(frame + 0.1), y: y(chance), width: css((0.8 * plot.step) / span), height: height * chance });
-      const label = peak >= 0.1 && el("text", { x: x(chances.indexOf(peak) + 0.5), y: y(peak) - 4 }, token);
+      // A token's frames make one shape, a little apart from its neighbours.
+      const bar = (chance, frame) => {
+        const [left, right] = [Math.max(frame, 0.08), Math.min(frame + 1, chances.length - 0.08)];
+        return el("rect", { x: x(left), y: y(chance), width: css(((right - left) * plot.step) / span), height: height * chance });
+      };
+      const high = range(chances.length).filter((frame) => chances[frame] > 0.8 * peak);
+      const summit = (high[0] + high.at(-1)) / 2;
+      const frame = Math.round(start / plot.step + summit);
+      const room = peak >= 0.1 && (labelled.get(frame) ?? Infinity) - peak > 13 / height;
+      if (room) labelled.set(frame, peak);
+      const label = room && el("text", { x: x(summit + 0.5), y: y(peak) - 4 }, token);
       svg.append(el(peak >= 0.5 ? "g.c0" : "g.c1", el("title", `${token}: ${peak}`), chances.map(bar), label));
-      labels += peak >= 0.5 ? 12 + 6 * token.length : 0;
+      if (peak >= 0.5) width += 12 + 6 * token.length;
     }
   }
   const suffix = unit === "seconds" ? " s" : "";
-  svg.append(...ticks(span * scale, 12).map((tick) => mark(tick / scale / span, top + height + 14, tick + suffix)));
-  const sizes = image ? { minWidth: `${span * scale}px`, maxWidth: `${40 + 4 * span * scale}px` } : {};
+  svg.append(...ticks(span * scale, Math.max(image ? 2 * span : 12, span)).map((tick) => mark(tick / scale / span, top + height + 14, tick + suffix)));
+  const sizes = { minWidth: `${Math.max(width, 100 * span, image ? 0 : 560)}px` };
+  if (image) sizes.maxWidth = `${40 + 250 * span}px`;
   const picture = image && el("img", { src: image, alt: "The input" });
-  const node = el("div.scroll", el("div.timeline", { style: { minWidth: `${labels}px`, ...sizes } }, picture, svg));
+  const node = el("div.scroll", el("div.timeline", { style: sizes }, picture, svg));
   if (player) {
     const head = svg.appendChild(el("line.playhead", { y2: top + height }));
     const follow = () => {

@@ -21,7 +21,7 @@ function el(selector, ...children) {
 const range = (count) => Array.from({ length: count }, (_, at) => at);
 const largest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const whole = (number) => number.toLocaleString("en");
-const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+const counted = (number, plural) => `${whole(number)} ${number === 1 ? plural.replace(/s( and .*)?$/, "") : plural}`;
 const percent = (fraction) => (100 * fraction).toFixed(2);
 const signed = (text) => (text > 0 ? `+${text}` : `${text}`.replace("-", "−"));
 const css = (fraction) => `${100 * fraction}%`;
