@@ -16,10 +16,11 @@ from asrkit.kernels.ctc_prefix import extend_by_sums
 from asrkit.lm.neural import NeuralLm, save_neural_lm
 from asrkit.models.heads.attention import AttentionHead
 from asrkit.models.heads.ctc import CtcHead
+from asrkit.models.heads.refine import RefineHead
 from asrkit.models.heads.transducer import TransducerHead
 from asrkit.search import forced, replay, searches
 from asrkit.search.label_beam import LabelBeam, shortlist_size
-from asrkit.search.options import SEARCHES, SearchOptions
+from asrkit.search.options import BEAMLESS, SEARCHES, SearchOptions
 from asrkit.search.scorers import ctc_prefix
 from asrkit.search.scorers.neural import AttentionScorer, NeuralLmScorer
 from asrkit.search.searches import Searcher
@@ -64,12 +65,14 @@ def make_heads(size, seed=0, fusion=False):
     heads = {"ctc": CtcHead(DIM, size).eval(), "attention": attention.eval()}
     with torch.random.fork_rng([]):
         heads["transducer"] = TransducerHead(DIM, size, 16).eval()
+        heads["refine"] = RefineHead(DIM, size, 1, 2, 32).eval()
     # Untrained, it would find the empty sentence likeliest.
     heads["transducer"].output.weight.data *= 30
     return heads
 
 
 def search(heads, tokens, encoded, lengths, name, allowed=None, **options):
+    options |= {"nbest": 1} if name == "refine" else {}
     searcher = Searcher(heads, Vocabulary(tokens), 0.04, SearchOptions(name, **options), allowed)
     return searcher(encoded, torch.tensor(lengths, device=encoded.device))
 
@@ -228,7 +231,7 @@ def test_the_cache_still_scores_rightly_once_it_has_grown():
 def test_batch_size_order_and_padding_change_nothing(name, monkeypatch):
     heads, lengths, tokens = make_heads(70), [3, 17, 0, 9, 12, 1], words(70)
     encoded = 3 * torch.randn(6, 19, DIM)
-    options = {"beam": 4, "nbest": 2} | ({} if name == "greedy" else {"hotwords": ["w3 w4"]})
+    options = {"beam": 4, "nbest": 2} | ({} if name in BEAMLESS else {"hotwords": ["w3 w4"]})
     alone = [search(heads, tokens, encoded[[i], :n], [n], name, **options)[0] for i, n in enumerate(lengths)]
     for frames, length in zip(encoded, lengths, strict=True):
         frames[length:] = torch.nan

@@ -50,7 +50,7 @@ def read_rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def untrained(kind="conformer", ctc=None, attention=0.7, transducer=0.0, **encoder):
+def untrained(kind="conformer", ctc=None, attention=0.7, transducer=0.0, refine=None, **encoder):
     torch.manual_seed(0)
     tokenizer = build_tokenizer("char", ["ab c"])
     config = {
@@ -62,6 +62,8 @@ def untrained(kind="conformer", ctc=None, attention=0.7, transducer=0.0, **encod
             "transducer": {"weight": transducer, "dim": 16},
         },
     }
+    if refine:
+        config["heads"]["refine"] = {**config["heads"].pop("attention"), "refine": refine}
     return Recognizer(Model(config, len(tokenizer)).eval(), Normalizer(), tokenizer)
 
 

@@ -81,7 +81,7 @@ class Streams:
         self.partial: Any = _CtcSearch(self.final)
         if options.name == "transducer":
             self.partial = self.final.transducer
-        elif options.name in ("attention", "joint"):
+        elif options.name in ("attention", "joint", "refine"):
             if model.ctc is None:
                 raise UserError(f"search={options.name} cannot stream without a CTC head")
             self.partial = _CtcSearch(recognizer.searcher(replace(options, name="beam", neural_lm=None)))

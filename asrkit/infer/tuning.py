@@ -9,6 +9,7 @@ from asrkit.text.scoring import Score
 
 GRID: dict[str, Sequence[float]] = {
     "ctc_weight": (0.1, 0.3, 0.5, 0.7, 0.9),
+    "threshold": (0.8, 0.95, 0.99),
     "alpha": (0.0, 0.15, 0.3, 0.5, 0.75, 1.0, 1.4, 2.0),
     "beta": (-1.0, 0.0, 1.0, 2.0, 3.5),
     "neural_weight": (0.0, 0.15, 0.3, 0.5, 0.75, 1.0),
@@ -31,7 +32,8 @@ class Tuning:
 def tunable(options: SearchOptions, fixed: Collection[str] = ()) -> dict[str, Sequence[float]]:
     """The weights that matter to this search, with the values to try."""
     used = {
-        "ctc_weight": options.name in ("rescore", "joint"),
+        "ctc_weight": options.name in ("refine", "rescore", "joint"),
+        "threshold": options.name == "refine",
         "alpha": options.lm,
         "beta": options.lm,
         "neural_weight": options.neural_lm,

@@ -11,6 +11,11 @@ from asrkit.search.timing import align_words
 from asrkit.text.vocabulary import Vocabulary
 
 
+def collapse(path: np.ndarray, blank: int) -> np.ndarray:
+    """The tokens that a path spells."""
+    return path[(path != blank) & (np.diff(path, prepend=-1) != 0)]
+
+
 class GreedyStream:
     """The best path through frames that come in pieces. Its score is that one path's log-probability."""
 
@@ -28,8 +33,7 @@ class GreedyStream:
         frames, vocabulary = Shortlist.join(self._frames), self.vocabulary
         self._frames = [frames]
         best = frames.choices[frames.starts[:-1]]
-        path = best["token"]
-        tokens = path[(path != vocabulary.blank) & (np.diff(path, prepend=-1) != 0)].tolist()
+        tokens = collapse(best["token"], vocabulary.blank).tolist()
         score = float(np.log(best["p"]).sum())
         words = partial(align_words, tokens, frames, vocabulary, self.frame_seconds)
         return [Hypothesis(vocabulary.text(tokens), tokens, score, {"ctc": score}, words)]

@@ -12,10 +12,13 @@ SEARCHES = {
     "transducer": ("transducer",),
     "greedy": ("ctc",),
     "beam": ("ctc",),
+    "refine": ("ctc", "refine"),
     "attention": ("attention",),
     "rescore": ("ctc", "attention"),
     "joint": ("ctc", "attention"),
 }
+# These follow one hypothesis, so they have no use for a beam, an LM or hotwords.
+BEAMLESS = ("greedy", "refine")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class SearchOptions:
     end_margin: float = 1.0
     min_labels: int = 0
     max_labels: int = 100_000
+    passes: int = 4
+    threshold: float = 0.95
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or self.name not in SEARCHES:
@@ -47,10 +52,12 @@ class SearchOptions:
             ("nbest", 1, 1000),
             ("min_labels", 0, 100_000),
             ("max_labels", 1, 100_000),
+            ("passes", 1, 100),
         ]:
             self._check_number(name, (int,), "a whole number", low, high)
         for name, low, high in [
             ("ctc_weight", 0, 1),
+            ("threshold", 0, 1),
             ("alpha", 0, 100),
             ("beta", -100, 100),
             ("neural_weight", 0, 100),
@@ -85,10 +92,11 @@ class SearchOptions:
                 f"search={self.name} needs the {missing} head, which this model lacks. "
                 f"Searches that fit it: {', '.join(fitting)}."
             )
-        for name in ("lm", "neural_lm", "hotwords"):
-            if self.name == "greedy" and getattr(self, name):
-                others = ", ".join(search for search in fitting if search != "greedy")
-                raise UserError(f"search=greedy cannot use search.{name}. Searches that can: {others}.")
+        asked = [name for name in ("lm", "neural_lm", "hotwords") if getattr(self, name)]
+        asked += ["nbest"] * (self.name == "refine" and self.nbest > 1)
+        if asked and self.name in BEAMLESS:
+            others = ", ".join(search for search in fitting if search not in BEAMLESS)
+            raise UserError(f"search={self.name} cannot use search.{asked[0]}. Searches that can: {others}.")
 
     def updated(self, changes: Mapping[str, Any]) -> "SearchOptions":
         known = [field.name for field in fields(self)]

@@ -22,6 +22,7 @@ from asrkit.search.ctc_frames import CHOICE, Shortlist
 from asrkit.search.forced import attended_words, attention_scores, lm_scores
 from asrkit.search.label_beam import LabelBeam
 from asrkit.search.options import SearchOptions
+from asrkit.search.refine import refine
 from asrkit.search.replay import FRAME_BUCKET, run_replayed
 from asrkit.search.result import Hypothesis
 from asrkit.search.scorers.base import Scorer
@@ -103,7 +104,7 @@ class Searcher:
             self.transducer = TransducerSearch(
                 self.heads["transducer"], vocabulary, frame_seconds, fusion, self.banned, options.beam, nbest
             )
-        elif options.name not in ("attention", "joint"):
+        elif options.name not in ("attention", "joint", "refine"):
             self.decoder = CtcDecoder(
                 vocabulary, beam=options.beam, nbest=nbest, frame_seconds=frame_seconds, **lexical
             )
@@ -154,11 +155,18 @@ class Searcher:
         log_probs = self.ctc_log_probs(encoded) if "ctc" in self.heads else None
         if log_probs is None or name in ("attention", "joint"):
             lists = self._label_search(encoded, lengths, log_probs)
-            self._add_words(lists, encoded, frames, log_probs)
-            return lists
+        elif name == "refine":
+            drafts = refine(self.heads["refine"], encoded, lengths, log_probs, self.options)
+            lists = [[draft.hypothesis(self.vocabulary)] for draft in drafts]
+        else:
+            return self._ctc_search(encoded, lengths, log_probs)
+        self._add_words(lists, encoded, frames, log_probs)
+        return lists
+
+    def _ctc_search(self, encoded: Tensor, lengths: Tensor, log_probs: Tensor) -> list[list[Hypothesis]]:
         rows = log_probs if log_probs.is_cuda and use_triton() else log_probs.cpu().numpy()
-        arrays = [array[:count] for array, count in zip(rows, frames, strict=True)]
-        if name == "greedy":
+        arrays = [array[:count] for array, count in zip(rows, lengths.tolist(), strict=True)]
+        if self.options.name == "greedy":
             return [[self.decoder.greedy(array)] for array in arrays]
         return self._rescored(self.decoder.decode_batch(arrays, torch.get_num_threads()), encoded, lengths)
 

@@ -98,49 +98,41 @@ class FusionGate(nn.Module):
         return x + self.out(self.gate(torch.cat([x, lm_state], -1)).sigmoid() * lm_state)
 
 
-class AttentionHead(nn.Module):
-    """Column 0, CTC's blank, starts and ends every sentence. `fusion_lm` is a NeuralLm's config."""
+class Decoder(nn.Module):
+    """What the attention and refinement heads share: the blocks, and the positions of the frames."""
 
     # Parameters with a row for each token, which fine-tuning matches by token.
     token_rows: tuple[str, ...] = ("embedding.weight", "output.weight", "output.bias")
+    block = DecoderBlock
 
     def __init__(
         self,
         input_dim: int,
         vocab_size: int,
-        layers: int = 6,
-        heads: int = 4,
-        ff: int = 1024,
-        dropout: float = 0.1,
-        smoothing: float = 0.1,
-        fusion_lm: Mapping[str, Any] | None = None,
+        layers: int,
+        heads: int,
+        ff: int,
+        dropout: float,
+        smoothing: float,
     ) -> None:
         super().__init__()
         if layers < 1 or ff < 1 or not 0 <= smoothing < 1:
-            raise UserError("the attention head needs layers and ff of at least 1, and smoothing below 1")
+            raise UserError("the decoder needs layers and ff of at least 1, and smoothing below 1")
         self.dim, self.head_size, self.smoothing = input_dim, head_size(input_dim, heads), smoothing
         self.embedding = nn.Embedding(vocab_size, input_dim)
-        self.blocks = nn.ModuleList(DecoderBlock(input_dim, heads, ff, dropout) for _ in range(layers))
+        self.blocks = nn.ModuleList(self.block(input_dim, heads, ff, dropout) for _ in range(layers))
         self.pace = nn.Linear(input_dim, 1)
         self.drop = Dropout(dropout)
         self.norm = nn.LayerNorm(input_dim)
         self.output = nn.Linear(input_dim, vocab_size)
-        self.lm: NeuralLm | None = None
-        if fusion_lm is not None:
-            self.lm = NeuralLm(**{**fusion_lm, "vocab_size": vocab_size}).requires_grad_(False).eval()
-            self.fusion = FusionGate(input_dim, self.lm.dim)
-            self.token_rows += tuple(f"lm.{name}" for name in self.token_rows)
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self.lm is not None:
-            self.lm.eval()
-        return self
 
     def labels_heard(self, encoded: Tensor, lengths: Tensor) -> Tensor:
         """An estimate of how many labels have been spoken by each frame. [B, T, D] -> [B, T]."""
         pace = F.softplus(self.pace(encoded)[..., 0].float()) * PACE_SCALE
         return (pace * valid_frames(lengths, encoded.shape[1])).cumsum(1)
+
+    def count_loss(self, encoded: Tensor, lengths: Tensor, target_lengths: Tensor) -> Tensor:
+        return COUNT_WEIGHT * (self.labels_heard(encoded, lengths)[:, -1] - target_lengths).abs().sum()
 
     def remember(self, encoded: Tensor, lengths: Tensor) -> list[Memory]:
         """Each block's memory of [B, T, D]."""
@@ -156,6 +148,34 @@ class AttentionHead(nn.Module):
         """The first block's input. [N, U], [U] -> [N, U, D]."""
         x = self.embedding(tokens)
         return self.drop(x + sinusoids(positions, self.dim).to(x.dtype)), rotation(positions, self.head_size)
+
+
+class AttentionHead(Decoder):
+    """Column 0, CTC's blank, starts and ends every sentence. `fusion_lm` is a NeuralLm's config."""
+
+    def __init__(
+        self,
+        input_dim: int,
+        vocab_size: int,
+        layers: int = 6,
+        heads: int = 4,
+        ff: int = 1024,
+        dropout: float = 0.1,
+        smoothing: float = 0.1,
+        fusion_lm: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(input_dim, vocab_size, layers, heads, ff, dropout, smoothing)
+        self.lm: NeuralLm | None = None
+        if fusion_lm is not None:
+            self.lm = NeuralLm(**{**fusion_lm, "vocab_size": vocab_size}).requires_grad_(False).eval()
+            self.fusion = FusionGate(input_dim, self.lm.dim)
+            self.token_rows += tuple(f"lm.{name}" for name in self.token_rows)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.lm is not None:
+            self.lm.eval()
+        return self
 
     def predict(self, x: Tensor, lm_state: Tensor | None) -> Tensor:
         """From the last block's output to logits."""
@@ -179,5 +199,4 @@ class AttentionHead(nn.Module):
         inputs, labels = teacher_forcing(targets.long(), torch.where(heard, target_lengths, -1))
         logits = self(inputs, self.remember(encoded, lengths)).flatten(0, 1).float()
         loss = F.cross_entropy(logits, labels.flatten(), reduction="sum", label_smoothing=self.smoothing)
-        miscount = self.labels_heard(encoded, lengths)[:, -1] - target_lengths
-        return loss + COUNT_WEIGHT * miscount.abs().sum(), (target_lengths + heard).sum()
+        return loss + self.count_loss(encoded, lengths, target_lengths), (target_lengths + heard).sum()
