@@ -63,6 +63,8 @@ def run(args: argparse.Namespace) -> None:
 
     arguments = split_arguments(args.words)
     paths = arguments.paths
+    if search := [key for key in arguments.settings if key.startswith("search")]:
+        raise UserError(f"{search[0]} does not apply: with the text given, there is nothing to search for")
     if len(paths) == 3:
         text = _read_text(paths[2], args.encoding)
         corpus = Corpus.from_utterances([Utterance(Path(paths[1]).stem, paths[1], text)])

@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -40,7 +39,6 @@ def run(args: argparse.Namespace) -> None:
     from asrkit.infer.loading import read_model
     from asrkit.infer.onnx import export_onnx
 
-    sys.path.append(str(Path.cwd()))
     recognizer = read_model(args.model, args.encoder)
     output.parent.mkdir(parents=True, exist_ok=True)
     # The folder appears whole or not at all.

@@ -3,8 +3,6 @@
 import argparse
 import logging
 import re
-import sys
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from asrkit.cli.train import add_config_arguments, run_folder
@@ -83,7 +81,6 @@ def run(args: argparse.Namespace) -> None:
     from asrkit.train.build import own_encoder
     from asrkit.train.speech import train
 
-    sys.path.append(str(Path.cwd()))  # For the user's own encoder.
     finished, failed = [], []
     for name, settings in runs.items():
         log.info(f"\n{name}")

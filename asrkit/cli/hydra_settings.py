@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+from codecs import BOM_UTF8
 from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
@@ -146,7 +147,14 @@ def _overlay(config_dir: Path, merged: Path) -> None:
             raise UserError(f"{file}: not valid YAML: {' '.join(str(error).split())}") from None
         target = merged / file.relative_to(config_dir)
         target.parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, target)
+        content = file.read_bytes()
+        if (
+            file.parent != config_dir
+            and file.parent.name in ("recipe", "tuned")
+            and b"@package" not in content
+        ):
+            content = b"# @package _global_\n" + content.removeprefix(BOM_UTF8)  # Else Hydra would nest it.
+        target.write_bytes(content)
     sys.path.append(str(config_dir.resolve()))  # For an encoder that lives beside its config.
 
 

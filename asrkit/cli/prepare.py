@@ -40,6 +40,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from asrkit.data.importers import splits
+
+    only_reports = not (args.split or args.output or args.ranking)
+    if only_reports and len(names := splits(args.source, args.encoding)) > 1:
+        for number, name in enumerate(names):
+            print("\n" * bool(number) + f"{'split':<12}{name}")
+            _prepare(args, name)
+    else:
+        _prepare(args, args.split)
+
+
+def _prepare(args: argparse.Namespace, split: str | None) -> None:
     from asrkit.data.health import examine
     from asrkit.data.importers import Reader, read_corpus
     from asrkit.data.media import INPUT_SUFFIXES, probe
@@ -62,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
         phones=args.phones,
         probe=lru_cache(1 << 20)(partial(probe, verify=True)),
     )
-    corpus = read_corpus(args.source, args.split, reader)
+    corpus = read_corpus(args.source, split, reader)
     for path in written.values():
         if path.exists() and any(path.samefile(file) for file in reader.files):
             raise UserError(f"{path}: is part of the source, and would be overwritten. Choose another name.")

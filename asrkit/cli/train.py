@@ -1,7 +1,6 @@
 """asrkit train"""
 
 import argparse
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -54,7 +53,6 @@ def run(args: argparse.Namespace, find_corpus: Callable[[], Path] | None = None)
         else:
             runs.append(({**settings, "run_dir": str(run_folder(settings, recipe, name))}, name))
 
-    sys.path.append(str(Path.cwd()))  # For the user's own encoder.
     for settings, name in runs:
         from asrkit.train.speech import train
 

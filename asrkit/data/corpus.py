@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from asrkit.files import cache_dir, replacing
+from asrkit.iteration import batched
 from asrkit.text.normalize import Normalizer
 
 BLOCK_ROWS = 32_768
@@ -133,7 +134,7 @@ class Corpus:
     @classmethod
     def from_utterances(cls, utterances: Iterable[Utterance]) -> "Corpus":
         stream = (u._replace(audio=os.fspath(u.audio)) for u in utterances)
-        return cls(spill(map(Block.of, iter(lambda: list(islice(stream, BLOCK_ROWS)), []))))
+        return cls(spill(map(Block.of, batched(stream, BLOCK_ROWS))))
 
     @classmethod
     def concat(cls, corpora: Sequence["Corpus"]) -> "Corpus":

@@ -1,5 +1,6 @@
 """From a model's name or folder to a recogniser."""
 
+import sys
 from pathlib import Path
 from pydoc import ErrorDuringImport, locate
 
@@ -22,7 +23,8 @@ DTYPES = ("auto", "float32", "bfloat16")
 
 
 def import_encoder(target: str) -> Builder:
-    """The class at a dotted name that the user, never a model folder, has given."""
+    """The class at a dotted name that the user, never a model folder, has given. It may lie beside them."""
+    sys.path.append(str(Path.cwd()))
     try:
         found = locate(target)
     except ErrorDuringImport as error:

@@ -6,12 +6,13 @@ Kneser-Ney relates. An n-gram is named by the position in the text where it firs
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from asrkit.iteration import batched
 
 UNKNOWN, START, END = range(3)
 PART_SIZE = 500_000  # Words of text. A single word that is more frequent has a larger part.
@@ -27,9 +28,8 @@ def number_words(sentences: Iterable[str], path: Path) -> list[str]:
     words = ["<unk>", "<s>", "</s>"]
     # KenLM takes <UNK> for <unk>. Sentence marks that the text already has are dropped, as "" is.
     numbers = {"<unk>": UNKNOWN, "<UNK>": UNKNOWN, "<s>": -1, "</s>": -1, "": -1}
-    sentences = iter(sentences)
     with path.open("wb") as file:
-        while batch := list(islice(sentences, 20_000)):
+        for batch in batched(sentences, 20_000):
             split = pc.utf8_split_whitespace(pa.array(batch, pa.large_string()))
             encoded = split.flatten().dictionary_encode()
             seen = encoded.dictionary.to_pylist()

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from asrkit.iteration import batched
 from asrkit.lm.ngram import NgramLM
 from asrkit.lm.text import LmText, encode, in_units, normalized
 from asrkit.lm.units import BOUNDARIES
@@ -91,8 +91,8 @@ def neural_perplexity(folder: Path, text: LmText, tokenizer: Tokenizer) -> Perpl
     from asrkit.lm.neural import load_neural_lm
 
     lm, result = load_neural_lm(folder, tokenizer.vocabulary.tokens), Perplexity("token")
-    remaining = encode(text.sentences, tokenizer)
-    while rows := sorted(islice(remaining, 5000), key=len):
+    for rows in batched(encode(text.sentences, tokenizer), 5000):
+        rows.sort(key=len)
         while rows:
             batch = [
                 torch.tensor(rows.pop()) for _ in range(min(len(rows), _BATCH_TOKENS // len(rows[-1]) + 1))

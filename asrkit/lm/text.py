@@ -11,9 +11,10 @@ from typing import Any
 
 from asrkit.errors import UserError, unknown
 from asrkit.files import read_lines, user_path
+from asrkit.iteration import batched
 from asrkit.text.normalize import Normalizer
 from asrkit.text.scripts import count_unspaced, join_han
-from asrkit.text.tokenizers import Tokenizer
+from asrkit.text.tokenizers import Tokenizer, list_missing
 from asrkit.text.vocabulary import WORD_START
 
 log = logging.getLogger(__name__)
@@ -63,7 +64,9 @@ def read_text(
 
 
 def normalized(lines: Iterable[str], normalizer: Normalizer) -> Iterator[str]:
-    return chain.from_iterable(filter(None, normalizer.many(chunk)) for chunk in _chunks(lines))
+    return chain.from_iterable(
+        filter(None, normalizer.many(chunk)) for chunk in batched(lines, _SAMPLE_LINES)
+    )
 
 
 def in_units(sentences: Iterable[str], unit: str, tokenizer: Tokenizer | None = None) -> Iterator[str]:
@@ -84,7 +87,7 @@ def encode(sentences: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int]
     """Each sentence's columns. What the tokenizer lacks is left out, and listed at the end."""
     missing: Counter[str] = Counter()
     spelled = 0
-    for chunk in _chunks(sentences):
+    for chunk in batched(sentences, _SAMPLE_LINES):
         missing += tokenizer.missing(chunk)
         rows = [row for row in map(tokenizer.encode, chunk) if row]
         spelled += sum(map(len, rows))
@@ -92,11 +95,10 @@ def encode(sentences: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int]
         if missing.total() > spelled:
             break
     if missing:
-        shown = ", ".join(f"{unit!r} ({count:,})" for unit, count in missing.most_common(10))
-        more = f" and {len(missing) - 10:,} more" if len(missing) > 10 else ""
+        shown = list_missing(missing, 10)
         if missing.total() > spelled:
-            raise UserError(f"the model has no tokens for most of this text, such as {shown}{more}")
-        log.warning("Left out of the text, because the model has no token for them: %s%s", shown, more)
+            raise UserError(f"the model has no tokens for most of this text, such as {shown}")
+        log.warning("Left out of the text, because the model has no token for them: %s", shown)
 
 
 def _lines(path: Path, encoding: str, split: str) -> Iterator[str]:
@@ -133,11 +135,6 @@ def _transcripts(path: Path, encoding: str, split: str) -> Iterator[str]:
             yield record["text"]
     else:
         yield from chain.from_iterable(load_corpus(path, encoding, split).text_chunks())
-
-
-def _chunks(lines: Iterable[str]) -> Iterator[list[str]]:
-    remaining = iter(lines)
-    return iter(lambda: list(islice(remaining, _SAMPLE_LINES)), [])
 
 
 def _peek(lines: Iterator[str]) -> tuple[list[str], Iterator[str]]:

@@ -54,14 +54,22 @@ def rotate(x: Tensor, by: Rotation) -> Tensor:
     return torch.addcmul(x * cos.to(x.dtype), x.roll(int(x.shape[-1]) // 2, -1), sin.to(x.dtype))
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
     """Scaled dot-product attention over [B, H, T, size]. `mask` is True where a key counts."""
-    if not (queries.device.type == "cpu" and queries.dtype == torch.bfloat16 and queries.requires_grad):
-        return F.scaled_dot_product_attention(queries, keys, values, mask)
-    # On a CPU the fused kernel's bfloat16 backward pass is several times slower than plain products.
-    bias = torch.zeros_like(mask, dtype=queries.dtype).masked_fill_(~mask, -torch.inf)
-    scores = (queries * queries.shape[-1] ** -0.5) @ keys.mT
-    return (scores + bias).softmax(-1) @ values
+    if dropout or not (queries.is_cpu and queries.dtype == torch.bfloat16):
+        return F.scaled_dot_product_attention(queries, keys, values, mask, dropout, scale=scale)
+    # On a CPU in bfloat16, plain products are at least twice as fast as the fused kernel, and more backward.
+    scores = (queries * (scale or queries.shape[-1] ** -0.5)) @ keys.mT
+    if mask is not None:
+        scores += torch.zeros_like(mask, dtype=scores.dtype).masked_fill_(~mask, -torch.inf)
+    return scores.softmax(-1) @ values
 
 
 class Dropout(nn.Dropout):

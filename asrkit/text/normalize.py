@@ -9,9 +9,9 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
 
 from asrkit.errors import unknown
+from asrkit.iteration import batched
 from asrkit.text.scripts import HAN
 
 CASES = ("lower", "upper", "keep")
@@ -80,8 +80,7 @@ class Normalizer:
 
     def many(self, texts: Iterable[str]) -> list[str]:
         results: list[str] = []
-        remaining = iter(texts)
-        while chunk := list(islice(remaining, _CHUNK_LINES)):
+        for chunk in batched(texts, _CHUNK_LINES):
             lines = self._lines(chunk)
             if len(lines) != len(chunk):
                 lines = self._lines([text.replace("\n", " ") for text in chunk])

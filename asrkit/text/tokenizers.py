@@ -5,13 +5,13 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 from asrkit.errors import UserError, unknown
 from asrkit.files import open_input, replacing, write_json
+from asrkit.iteration import batched
 from asrkit.text.scripts import join_han
 from asrkit.text.vocabulary import WORD_START, Vocabulary
 
@@ -168,6 +168,10 @@ def _train_subwords(kind: str, sentences: list[str], size: int, letters: Tokeniz
 
 
 def _chunks(texts: Iterable[str]) -> Iterator[str]:
-    remaining = iter(texts)
-    while chunk := list(islice(remaining, 1000)):
-        yield "\n".join(chunk)
+    return map("\n".join, batched(texts, 1000))
+
+
+def list_missing(missing: Counter[str], most: int) -> str:
+    """The commonest of what `Tokenizer.missing` found, for a message."""
+    listed = ", ".join(f"{unit!r} ({count:,})" for unit, count in missing.most_common(most))
+    return listed + (f" and {len(missing) - most:,} more" if len(missing) > most else "")

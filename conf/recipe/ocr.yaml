@@ -20,6 +20,6 @@ augment:
 optim:
   lr: 4e-3
 trainer:
-  max_epochs: 2
+  max_epochs: 1
 search:
   lm: null  # It would be one of Python's manual.

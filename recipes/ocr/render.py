@@ -32,8 +32,9 @@ _BATCH = 250
 def python_manual() -> list[str]:
     """The prose of the language reference, which comes with every Python."""
     blocks = (block for text in topics.values() for block in text.split("\n\n"))
-    prose = (block for block in blocks if block[:1].isalpha() and not re.search(r"[*=-]{4}|::=|  ", block))
-    return [re.sub("[“”]", '"', block).replace("’", "'").replace("‘", "'") for block in prose]
+    # Code, grammar, tables and headings do not both start with a capital and end with a full stop.
+    prose = (block for block in blocks if re.fullmatch(r"\s*[A-Z].*\.", block, re.DOTALL))
+    return [re.sub("[“”]", '"', block) for block in prose]
 
 
 def split_text(paragraphs: Iterable[str], source: object) -> dict[str, list[str]]:

@@ -11,7 +11,7 @@ from asrkit.cli.recipe import parse, recipe_parser
 from asrkit.data.importers import split_role, splits
 from asrkit.errors import UserError
 
-LINES = 24_000
+LINES = 16_000
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from asrkit.data.importers.rows import (
 )
 from asrkit.data.media import medium_of
 from asrkit.errors import UserError
+from asrkit.iteration import batched
 
 Record = tuple[str, dict[str, Any]]  # "file:line", and a JSON object as it stands there.
 _BULK_LINES = 1000  # Fewer are read as quickly one by one.
@@ -129,10 +130,8 @@ def speechbrain(row: dict[str, Any], record: dict[str, Any], path: Path, reader:
 
 
 def _read_lines(path: Path, reader: Reader) -> Iterator[Block]:
-    lines, paths = reader.read_lines(path), None
-    for first in count(1, BLOCK_ROWS):
-        if not (some := list(islice(lines, BLOCK_ROWS))):
-            return
+    paths = None
+    for first, some in zip(count(1, BLOCK_ROWS), batched(reader.read_lines(path), BLOCK_ROWS), strict=False):
         if all(not line.strip("\ufeff").strip() for line in some):
             continue
         paths = paths or reader.paths(path.parent, _sample_audio(some, first, path, reader))

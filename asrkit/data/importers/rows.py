@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from asrkit.data.corpus import BLOCK_ROWS, Block, Corpus, Utterance, spill
 from asrkit.data.media import medium_of, probe
 from asrkit.errors import UserError
 from asrkit.files import read_lines
+from asrkit.iteration import batched
 
 Row = tuple[str, dict[str, Any]]  # "file:line", and values under the names in FIELDS.
 
@@ -155,8 +155,8 @@ class Reader:
 
     def blocks(self, rows: Iterable[Row], folder: Path | None = None) -> Iterator[Block]:
         """Relative audio paths are sought from `folder`; without one, the importer has found them itself."""
-        rows, paths = iter(rows), None if folder else Paths(f"{Path.cwd()}/")
-        while some := list(islice(rows, BLOCK_ROWS)):
+        paths = None if folder else Paths(f"{Path.cwd()}/")
+        for some in batched(rows, BLOCK_ROWS):
             paths = paths or self.paths(folder or Path(), (row.get("audio") for _, row in spread(some)))
             yield self.block(some, paths)
 

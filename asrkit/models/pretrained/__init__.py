@@ -6,10 +6,10 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from asrkit.errors import UserError, unknown
+from asrkit.models.layers import attend
 
 # Each model_type that can be used, with the prefix of its classes in transformers.
 FAMILIES = {"wav2vec2": "Wav2Vec2", "hubert": "Hubert", "wavlm": "WavLM", "whisper": "Whisper"}
@@ -41,25 +41,9 @@ def architecture(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in stored.items() if key in own}
 
 
-def attention(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    mask: Tensor | None = None,
-    scale: float | None = None,
-    dropout: float = 0.0,
-) -> Tensor:
-    """Scaled dot-product attention over [B, H, T, size]. `mask` is True where a key counts."""
-    if dropout or not (queries.is_cpu and queries.dtype == torch.bfloat16):
-        return F.scaled_dot_product_attention(queries, keys, values, mask, dropout, scale=scale)
-    # On a CPU in bfloat16, plain products are at least twice as fast as the fused kernel.
-    scores = (queries * (scale or queries.shape[-1] ** -0.5)) @ keys.mT
-    return (scores if mask is None else scores.masked_fill_(~mask, -torch.inf)).softmax(-1) @ values
-
-
 def _their_attention(_: Any, *inputs: Any, scaling: float, dropout: float, **__: Any) -> tuple[Tensor, None]:
     queries, keys, values, mask = inputs
-    return attention(queries, keys, values, mask, scaling, dropout).transpose(1, 2), None
+    return attend(queries, keys, values, mask, scaling, dropout).transpose(1, 2), None
 
 
 def make_config(stored: Mapping[str, Any]) -> Any:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from asrkit.errors import UserError, unknown
 from asrkit.lm.neural import IGNORED, teacher_forcing
-from asrkit.models.pretrained import attention, family_class, library, make_config, unfilled
+from asrkit.models.layers import attend
+from asrkit.models.pretrained import family_class, library, make_config, unfilled
 
 # One block's keys and values of the encoder's output, [B, H, T, size], and the real frames [B].
 Memory = tuple[Tensor, Tensor, Tensor]
@@ -102,7 +103,7 @@ class Block:
         queries = self._heads(own.q_proj(self.layer.encoder_attn_layer_norm(x)))
         if looks is not None:
             looks.append(((queries * own.scaling) @ keys[:, :, : lengths.max()].mT).float().softmax(-1))
-        return own.out_proj(attention(queries, keys, values).transpose(1, 2).flatten(2))
+        return own.out_proj(attend(queries, keys, values).transpose(1, 2).flatten(2))
 
     def feed(self, x: Tensor) -> Tensor:
         layer = self.layer
@@ -221,9 +222,8 @@ class WhisperHead(nn.Module):
 
     def teacher_forcing(self, targets: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """The decoder's inputs and labels for targets that begin with their `prompt`."""
-        inputs, labels = teacher_forcing(
-            targets[:, : lengths.max()].long(), lengths
-        )  # Padding needs positions.
+        # Without the padding, which the decoder may have no positions for.
+        inputs, labels = teacher_forcing(targets[:, : lengths.max()].long(), lengths)
         inputs[:, 0] = self.special["start"]
         return inputs, labels
 
