@@ -36,7 +36,7 @@ def _candidates(recognizer: Recognizer, settings: Settings, lm: str | None) -> d
     fitting, asked = fitting_searches(list(recognizer.model.heads)), settings["search"]["name"]
     rows = {}
     for name in fitting if asked == "all" else [asked]:
-        ignored = ("neural_lm", "hotwords") if name in BEAMLESS and asked == "all" else ()
+        ignored = ("neural_lm", "hotwords", "nbest") if name in BEAMLESS and asked == "all" else ()
         rows[name] = recognizer.options(
             name, **{key: value for key, value in given.items() if key not in ignored}
         )
