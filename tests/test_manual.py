@@ -110,7 +110,7 @@ def test_the_walk_through(recordings, cli, capsys):
     pytest.importorskip("onnxruntime")
     outputs = run_shell(cli, page("walkthrough"), [*TINY, "trainer.max_epochs=20"])
     assert outputs["asrkit transcribe exp/mine talk.wav"] == "do re mi\n"
-    assert "do re mi" in Path("subtitles/talk.srt").read_text()
+    assert "do re mi" in Path("talk.srt").read_text()
     assert Path("results/first/report.html").is_file() and Path("exported/model.onnx").is_file()
     shutil.rmtree("exp")
     Path("lm.arpa").unlink()
@@ -217,6 +217,13 @@ def test_the_configuration_page_has_every_setting_with_its_default():
     assert set(documented) == keys | {"model", "recipe", "tuned"}
     assert {key: yaml.safe_load(documented[key]) for key in defaults} == defaults
     assert {path.stem for path in models} - {"common"} <= set(quoted(page("models")))
+
+
+def test_the_example_recipe_composes(cli, tmp_path):
+    (tmp_path / "recipe").mkdir()
+    (tmp_path / "recipe/mine.yaml").write_text(blocks(page("configuration"), "yaml")[0])
+    settings = yaml.safe_load(cli("train", "--show", "--config-dir", tmp_path, "recipe=mine")[1])
+    assert (settings["optim"]["lr"], settings["model"]["encoder"]["type"]) == (0.002, "recurrent")
 
 
 def test_the_searches_page_has_every_search_and_option():
