@@ -198,7 +198,7 @@ def trained():
         encoded, targets, _ = synthetic_frames(32, sounds)
         batch = encoded, torch.full((32,), 30), targets, torch.full((32,), 6)
         optimiser.zero_grad()
-        sum(head.loss(*batch)[0] for head in heads.values()).backward()
+        sum(head.loss(*batch)[0] for name, head in heads.items() if name != "refine").backward()
         optimiser.step()
     return dict(heads.items()), *synthetic_frames(20, sounds)
 
