@@ -10,8 +10,9 @@ from oracles import WORKED_EXAMPLE, ctc_enumerate
 from asrkit import CtcDecoder, UserError
 from asrkit.lm.estimate import train_ngram
 from asrkit.lm.ngram import load_lm
+from asrkit.search.ctc_frames import as_frames, shortlist
 from asrkit.search.scorers.lexical import lexical_scorers
-from asrkit.search.timing import timed_words
+from asrkit.search.timing import align_words
 from asrkit.text.vocabulary import Vocabulary
 
 LETTERS = ["", " ", *"abcdefghijklmnopqrstuvwxyz"]
@@ -26,6 +27,11 @@ def lm_of(tmp_path):
         return load_lm(path)
 
     return build
+
+
+def timed_words(tokens, log_probs, vocabulary, frame_seconds):
+    frames = shortlist(as_frames(log_probs, len(vocabulary)), most=32, margin=20.0)
+    return align_words(tokens, frames, vocabulary, frame_seconds)
 
 
 def spoken(*parts, vocabulary=LETTERS):
@@ -101,7 +107,11 @@ def test_the_fused_score_is_acoustic_plus_weighted_lm_plus_length(lm_of, vocabul
     assert len(hypotheses) == len(acoustic)
     for h in hypotheses:
         unknown = h.scores["unknown"] if any(unit not in lm for unit in units(h)) else 0
-        parts = {"lm": 0.7 * lm.score_sentence(units(h)), "length": 1.3 * len(units(h)), "unknown": unknown}
+        parts = {
+            "lm": 0.7 * lm.score_units(units(h)).sum(),
+            "length": 1.3 * len(units(h)),
+            "unknown": unknown,
+        }
         assert h.scores == pytest.approx({"ctc": acoustic[tuple(h.tokens)], **parts}, abs=1e-4)
         assert h.score == pytest.approx(sum(h.scores.values()))
         assert scorer_parts(scorers, h.tokens) == pytest.approx({"lm": sum(parts.values())}, abs=1e-4)

@@ -39,7 +39,7 @@ ngram 3=1
 
 
 def log10(lm, sentence):
-    return lm.score_sentence(sentence.split()) / math.log(10)
+    return lm.score_units(sentence.split()).sum() / math.log(10)
 
 
 def reload(path):
@@ -189,7 +189,7 @@ def test_fuzzed_files_load_or_are_refused(arpa):
             best = CtcDecoder(["", " ", "a", "b"], lm=lm).decode(np.eye(4)[[2, 3, 1, 3, 2]] * 5)[0]
         except UserError:
             continue
-        assert math.isfinite(lm.score_sentence(["ab", "ba", "new"])) and math.isfinite(best.score)
+        assert math.isfinite(lm.score_units(["ab", "ba", "new"]).sum()) and math.isfinite(best.score)
         loaded += 1
     assert loaded > 10
 

@@ -81,7 +81,7 @@ def test_a_wide_beam_finds_the_best_sentences_and_sums_their_alignments(predicto
     found = searcher(head, beam=500, nbest=4, **options)(encoded, torch.tensor([3]))[0]
     totals, model = {}, load_lm(lm)
     for tokens in (list(each) for n in range(4) for each in itertools.product([1, 2, 3], repeat=n)):
-        lexical = 0.7 * model.score_sentence(WORDS.text(tokens).split()) + 0.4 * len(tokens)
+        lexical = 0.7 * model.score_units(WORDS.text(tokens).split()).sum() + 0.4 * len(tokens)
         totals[WORDS.text(tokens)] = (
             exact_score(head, encoded[0], tokens) + lexical + 0.5 / 8**0.5 * tokens.count(2)
         )
@@ -119,7 +119,7 @@ def test_pushes_of_any_size_in_any_company_equal_the_whole(beam, fused, lm):
         for one, other in zip(search.finish(state), expected, strict=True):
             assert one.tokens == other.tokens and one.score == pytest.approx(other.score, abs=1e-3)
             assert [word.start for word in one.words] == [word.start for word in other.words]
-        assert state.frames == 30 and 0 <= state.last_label_frame < 30
+        assert state.frames == 30
 
 
 @pytest.mark.parametrize("beam", [1, 5])

@@ -99,7 +99,8 @@ class Recognizer:
     def encode(self, signals: Iterable[Signal], batch_seconds: float | None = None) -> Iterator[Encoded]:
         """Run the encoder on batches of like length, cutting long inputs. It reads a bounded way ahead."""
         # A second of audio takes wav2vec2 about 10 MB, and a CPU gains nothing from more of them at once.
-        on_cpu = 30 if self.model.pretrained and self.model.ctc else 120
+        # Other models slow down once a batch outgrows the cores' caches.
+        on_cpu = 30 if self.model.pretrained and self.model.ctc else 60 * min(torch.get_num_threads(), 2)
         budget = (batch_seconds or (on_cpu if self.device.type == "cpu" else 1000)) * self.model.sample_rate
         # Blanks can answer a noise, but a decoder alone would invent words for it.
         cutter = Cutter(self.model.sample_rate, self.model.longest_seconds, not self.model.has_blank)

@@ -62,10 +62,6 @@ class NgramLM:
         _score_all(self.table, address(callback), start, words, scores)
         return scores
 
-    def score_sentence(self, units: Iterable[str]) -> float:
-        """The natural-log probability of a sentence, its end included."""
-        return float(self.score_units(units).sum())
-
 
 def address(callback: Any) -> int:
     return (ctypes.cast(callback, ctypes.c_void_p).value or 0) if callback else 0

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 # Below these many weights and multiplications, oneDNN's cost for each shape and call outweighs its speed.
-LEAST_WEIGHTS, LEAST_WORK = 1 << 16, 1 << 19
+LEAST_WEIGHTS, LEAST_WORK = 1 << 14, 1 << 19
 
 
 class PackedLinear(nn.Linear):

@@ -9,6 +9,7 @@ from asrkit.infer.loading import read_model
 from asrkit.infer.stream import CHUNK
 from asrkit.models.model import Builder, Model
 from asrkit.report.curves import read_curves
+from asrkit.report.outcome import CHOICE
 from asrkit.report.tables import table
 
 # A run's folder, the searches to show, and its encoder's class if that is the user's own.
@@ -30,7 +31,8 @@ def _streams(model: Model, search: str) -> str:
 def _rows(run: Path, searches: Sequence[str], encoder: Builder | None) -> Iterator[dict[str, str]]:
     model = read_model(run, encoder).model
     seconds = read_curves(run).get("seconds")
-    sets = sorted(run.glob("results/test*")) or sorted(run.glob("results/dev*"))
+    choice = json.loads((run / "results" / CHOICE).read_bytes())
+    sets = [run / "results" / name for name in choice["test"] or choice["dev"]]
     present = sorted(file.parent.name for file in sets[0].glob("*/scores.json"))
     plain = [name if name in present else name.removesuffix("+lm") for name in searches]
     for search in [name for name in dict.fromkeys(plain) if name in present] or present:

@@ -16,12 +16,11 @@ from asrkit.report.outcome import EXTENTS, Line, Outcome, estimates, write_lines
 from asrkit.report.page import View, view
 from asrkit.report.tables import describe_search
 from asrkit.text.scoring import alignment
+from asrkit.text.tokenizers import list_missing
 
 
 def describe_missing(missing: Counter[str]) -> str:
-    listed = ", ".join(f"{unit!r} ({count})" for unit, count in missing.most_common(20))
-    more = f" and {len(missing) - 20} more" if len(missing) > 20 else ""
-    return f"in the references but not in the model's vocabulary: {listed}{more}"
+    return f"in the references but not in the model's vocabulary: {list_missing(missing, 20)}"
 
 
 def summary(evaluation: Evaluation) -> str:

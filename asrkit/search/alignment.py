@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from asrkit.search.ctc_frames import onsets
 from asrkit.search.result import Word
 from asrkit.search.viterbi import Frames, Path, best_path, best_tokens
 from asrkit.text.normalize import Normalizer
@@ -115,7 +116,7 @@ class Aligner:
         stretches = (
             np.split(left, np.flatnonzero(np.diff(np.cumsum(~path.skipped)[left])) + 1) if len(left) else []
         )
-        heard = np.count_nonzero((best != blank) & (np.diff(best, prepend=-1) != 0))
+        heard = np.count_nonzero(onsets(best, blank))
         return Alignment(
             text,
             [AlignedWord(*row, doubtful=row[3] < DOUBTFUL) for row in rows],

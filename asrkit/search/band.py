@@ -3,6 +3,8 @@
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
+from asrkit.search.ctc_frames import onsets
+
 MOST_CELLS_IN_FULL = 100_000_000  # Frames x tokens, at a byte each. That is about six minutes in letters.
 _MOST_CELLS = 1_000_000_000
 _MARGIN = 100  # Tokens by which an anchor may be wrong.
@@ -16,7 +18,7 @@ def anchored_band(best: np.ndarray, tokens: np.ndarray, blank: int) -> np.ndarra
     Anchors are runs of tokens that the model hears just as they are written. Between two, all is open.
     """
     length, count = len(best), len(tokens)
-    times = np.flatnonzero((best != blank) & (np.diff(best, prepend=-1) != 0))
+    times = np.flatnonzero(onsets(best, blank))
     heard, written = _anchors(best[times], tokens)
     frames, places = np.r_[0, times[heard], length], np.r_[0, written, count]
     before = np.searchsorted(frames, np.arange(length), "right") - 1

@@ -92,9 +92,8 @@ class DeviceBeam:
         alive = both > -inf
         has_parent, parent = ((parents[..., None] == hashes[:, None]) & alive[:, None]).max(2)
         offered, choice = repeats.max(2)
-        twin = (parent * labels.shape[2] + 1 + choice) * (
-            alive & has_parent & offered
-        )  # Or 0, which is -inf.
+        joins = alive & has_parent & offered
+        twin = (parent * labels.shape[2] + 1 + choice) * joins  # Or 0, which is -inf.
         in_label = in_label.logaddexp(labels.flatten(1).gather(1, twin))
         labels.flatten(1).scatter_(1, twin, -inf)
         labels[..., 0] = in_label

@@ -61,6 +61,11 @@ def shortlist(frames: np.ndarray, most: int, margin: float, whole: int = 0) -> S
     return Shortlist(starts, choices[: starts[-1]].copy())
 
 
+def onsets(path: np.ndarray, blank: int) -> np.ndarray:
+    """Where each token that a path spells begins, as a mask."""
+    return (path != blank) & (np.diff(path, prepend=-1) != 0)
+
+
 def refuse_frame(frames: np.ndarray, bad: int) -> None:
     if bad >= 0:
         fault = "NaN" if np.isnan(frames[bad]).any() else "infinite values"

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from asrkit.search.ctc_frames import Shortlist, as_frames, shortlist
+from asrkit.search.ctc_frames import Shortlist, as_frames, onsets, shortlist
 from asrkit.search.result import Hypothesis
 from asrkit.search.timing import align_words
 from asrkit.text.vocabulary import Vocabulary
@@ -13,7 +13,7 @@ from asrkit.text.vocabulary import Vocabulary
 
 def collapse(path: np.ndarray, blank: int) -> np.ndarray:
     """The tokens that a path spells."""
-    return path[(path != blank) & (np.diff(path, prepend=-1) != 0)]
+    return path[onsets(path, blank)]
 
 
 class GreedyStream:

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from asrkit.errors import UserError
 from asrkit.lm.automaton import kernel
-from asrkit.search.ctc_frames import Shortlist, as_frames, shortlist
+from asrkit.search.ctc_frames import Shortlist
 from asrkit.search.result import Word
 from asrkit.search.viterbi import best_path
 from asrkit.text.vocabulary import Vocabulary
@@ -16,17 +15,10 @@ from asrkit.text.vocabulary import Vocabulary
 _REACH = 64  # States around the best path that a word's confidence sums over.
 
 
-def timed_words(
-    tokens: Sequence[int], log_probs: Any, vocabulary: Vocabulary, frame_seconds: float
-) -> list[Word]:
-    """The words that `tokens` spell, placed in the CTC output [T, V]."""
-    frames = shortlist(as_frames(log_probs, len(vocabulary)), most=32, margin=20.0)
-    return align_words(tokens, frames, vocabulary, frame_seconds)
-
-
 def align_words(
     tokens: Sequence[int], frames: Shortlist, vocabulary: Vocabulary, frame_seconds: float
 ) -> list[Word]:
+    """The words that `tokens` spell, placed in the CTC output."""
     labels = np.full(2 * len(tokens) + 1, vocabulary.blank)  # Token i is state 2i + 1, between blanks.
     labels[1::2] = tokens
     if labels.min() < 0 or labels.max() >= len(vocabulary):

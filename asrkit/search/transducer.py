@@ -37,11 +37,6 @@ class TransducerState:
     memory: Tensor  # The prediction network's, [beam, slots, dim].
     frames: int = 0
 
-    @property
-    def last_label_frame(self) -> int:
-        trail = self.rows["trail"][0]
-        return trail[2] if trail else -1
-
 
 class TransducerSearch:
     """A beam of one with nothing to fuse is the greedy search. Columns in `banned` are never written."""
@@ -83,10 +78,10 @@ class TransducerSearch:
             state.rows, state.lexical, state.memory = rows[i], lexical[i], own
             state.frames += lengths[i]
 
-    def finish(self, state: TransducerState, ended: bool = True) -> list[Hypothesis]:
-        """The n-best list so far; the stream may go on. Unless `ended`, the sentence's end is not scored."""
+    def finish(self, state: TransducerState) -> list[Hypothesis]:
+        """The n-best list so far; the stream may go on."""
         lexical = state.lexical.copy()
-        if ended and self.fusion.active:
+        if self.fusion.active:
             extend_all(self._tables, lexical, np.full(self.beam, END))
         totals, found = state.rows["score"] + lexical["total"], []
         for i in np.argsort(-totals, kind="stable")[: min(self.nbest, max(np.isfinite(totals).sum(), 1))]:
