@@ -43,7 +43,7 @@ def read_lines(path: str | Path, encoding: str = "utf-8") -> Iterator[str]:
         where = f"{path}:{number}" if isinstance(error, UnicodeEncodeError) else path
         raise UserError(
             f"{where}: not {encoding} text. Save it as UTF-8, "
-            "or name its encoding with the `encoding` option."
+            "or name its encoding with the `encoding` option (--encoding, or data.encoding in training)."
         ) from None
     except LookupError:
         raise UserError(f"unknown encoding '{encoding}'") from None

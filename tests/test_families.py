@@ -38,6 +38,8 @@ def test_each_family_is_trained_once_and_has_its_rows(cli, beeps, tmp_path):
             family == "edit"
         )
 
+    assert yaml.safe_load((tmp_path / "edit/config.yaml").read_text())["model"]["ctc_weight"] == 0.7
+
     code, again, err = cli(*command, only.removesuffix(",whisper"))
     assert (code, again, err.count("already trained")) == (0, out, 4)
     assert (tmp_path / "families.md").read_text() == out

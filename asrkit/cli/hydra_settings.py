@@ -105,12 +105,14 @@ def compose_settings(
             if folder.is_dir()
         }
         chosen = {key: value for key, value in pairs if key.lstrip("+") in groups}
+        pairs = [pair for pair in pairs if pair[0] not in chosen]
+        if chosen.get("recipe") == "null":  # The default, which Hydra does not take as an override.
+            del chosen["recipe"]
         for key, value in chosen.items():
             if value not in groups[key.lstrip("+")] and (key, value) != ("tuned", "null"):
                 raise unknown(key.lstrip("+"), value, groups[key.lstrip("+")])
         # To Hydra, an empty list is no choice.
         choices = [f"{key}={'[]' if value == 'null' else value}" for key, value in chosen.items()]
-        pairs = [pair for pair in pairs if pair[0] not in chosen]
         keys = dict(flatten(_compose(merged, config_name, choices)))
         for key, _ in pairs:
             exists = any(f"{other}.".startswith(f"{key}.") for other in keys)

@@ -1,17 +1,17 @@
 # @package _global_
 # The lines that recipes/ocr renders.
+defaults:
+  - override /model: conformer_ctc
+
 data:
   train: ${corpus}/train.jsonl
   dev: ${corpus}/dev.jsonl
   test: ${corpus}/test.jsonl
   batch_seconds: 60
 model:
-  ctc_weight: 1.0
   encoder:
     dim: 128
     layers: 4
-    kernel: 7
-    reach: 16
     dropout: 0.0
 augment:
   speeds: [0.8, 0.9, 1.0, 1.1, 1.25]
