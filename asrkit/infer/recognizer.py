@@ -26,6 +26,7 @@ from asrkit.infer import folder as store
 from asrkit.infer.pieces import Cutter, Piece, uncut
 from asrkit.infer.seams import join, join_frames, own_frames, place_words
 from asrkit.infer.stream import PAUSE, Stream, Streams
+from asrkit.iteration import started
 from asrkit.models.model import Model
 from asrkit.search.alignment import Aligner, Alignment
 from asrkit.search.options import BEAMLESS, SearchOptions, fitting_searches
@@ -37,6 +38,7 @@ from asrkit.text.tokenizers import Tokenizer
 log = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 30
+_MOST_READERS = 8
 _KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")  # Read at their first use.
 # A file, an array with its rate, or an array whose rate is given beside it.
 Audio = str | os.PathLike[str] | tuple[Any, int] | np.ndarray | Tensor
@@ -110,8 +112,10 @@ class Recognizer:
             os.environ.update(dict.fromkeys(_KERNEL_CACHES, "64"))
         waiting: list[tuple[Piece, np.ndarray]] = []
         held = 0
-        for position, signal in enumerate(signals):
-            for piece, samples in cut(position, [signal] if isinstance(signal, np.ndarray) else signal):
+        streams = ([signal] if isinstance(signal, np.ndarray) else signal for signal in signals)
+        # A codec such as Opus costs as much as a small model. Three blocks reach the end of a short file.
+        for position, blocks in enumerate(started(streams, 3, min(torch.get_num_threads(), _MOST_READERS))):
+            for piece, samples in cut(position, blocks):
                 if not len(samples):
                     yield Encoded([piece])
                     continue
@@ -278,21 +282,20 @@ def _by_input(
     parts: dict[int, list[tuple[Piece, Any]]] = defaultdict(list)
     ends: dict[int, Piece] = {}
     ready: dict[int, Result] = {}
-    given, noted = 0, monotonic()
+    given, seconds, noted = 0, 0.0, monotonic()
     for batch in batches:
         with torch.inference_mode():
             results = [None] if batch.output is None else each(batch.pieces, *batch.output)
         for piece, result in zip(batch.pieces, results, strict=True):
-            position = piece.position
+            position, seconds = piece.position, seconds + piece.end - piece.start
             parts[position].append((piece, result))
             if piece.last:
                 ends[position] = piece
             if position in ends and len(parts[position]) > ends[position].number:
                 heard = [part for part in parts.pop(position) if part[1] is not None]
                 ready[position] = finish(sorted(heard, key=lambda part: part[0].number), ends.pop(position))
-        if monotonic() > noted + _PROGRESS_SECONDS and not piece.whole and position in parts:
-            minutes = sum(part.end - part.start for part, _ in parts[position]) / 60
-            log.info(f"recording {position + 1}: {minutes:.0f} min of speech so far")
+        if monotonic() > noted + _PROGRESS_SECONDS:
+            log.info(f"{seconds / 60:.0f} min heard so far, and {given + len(ready):,} inputs done")
             noted = monotonic()
         while given in ready:
             yield ready.pop(given)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from asrkit.train.settings import Settings
 log = logging.getLogger(__name__)
 
 _TUNING_UTTERANCES = 500
+_TUNING_SECONDS_ON_CPU = 1200  # About 3,000 words. The joint search goes over them a dozen times.
 _PRUNE_FROM_BYTES = 10_000_000
 
 
@@ -107,11 +109,14 @@ def compare_searches(recognizer: Recognizer, corpora: Corpora, settings: Setting
         )
     small: dict[str, TestSet] = {}  # Dev sets that are tuned on whole keep their encoder output for scoring.
     dev = Corpus.concat(list(corpora.dev.values()))
-    if len(dev) <= _TUNING_UTTERANCES:
+    most = _TUNING_UTTERANCES
+    if recognizer.device.type == "cpu":
+        most = min(most, math.ceil(_TUNING_SECONDS_ON_CPU / max(dev.durations.mean(), 1)))
+    if len(dev) <= most:
         small = {name: TestSet(recognizer, corpus) for name, corpus in corpora.dev.items()}
     rows = _tuned(
         _candidates(recognizer, settings, lm),
-        list(small.values()) or [TestSet(recognizer, dev.spread(_TUNING_UTTERANCES))],
+        list(small.values()) or [TestSet(recognizer, dev.spread(most))],
         settings,
     )
 

@@ -1,0 +1,38 @@
+import threading
+
+import pytest
+
+from asrkit.errors import UserError
+from asrkit.iteration import batched, started
+
+
+def test_batches_keep_the_order_and_the_rest():
+    assert list(batched(range(5), 2)) == [[0, 1], [2, 3], [4]] and not list(batched([], 2))
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_streams_started_by_threads_are_whole_in_order_and_not_far_ahead(workers):
+    read, threads = [], set()
+
+    def stream(number):
+        for item in range(number % 6):
+            read.append(number)
+            threads.add(threading.current_thread())
+            yield number, item
+
+    for number, items in enumerate(started(map(stream, range(40)), 2, workers)):
+        assert max(read, default=0) <= number + 2 * workers and read.count(number) <= 2
+        assert list(items) == [(number, item) for item in range(number % 6)]
+    assert number == 39 and (len(threads) > 1) == (workers > 1)
+
+
+def test_an_error_comes_at_its_own_streams_turn():
+    def stream(number):
+        if number == 2:
+            raise UserError("the third")
+        yield number
+
+    streams = started(map(stream, range(9)), 1, 2)
+    assert [list(next(streams)), list(next(streams))] == [[0], [1]]
+    with pytest.raises(UserError, match="the third"):
+        next(streams)
