@@ -68,7 +68,7 @@ def train(corpus, *more):
 def reader(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lines")
     for number, text in enumerate(texts(80)):
-        picture(text, 20 + number % 9).save(folder / f"{number}.png")
+        picture(text, 20 + number % 9).save(folder / f"{number}.bin.png")
         (folder / f"{number}.gt.txt").write_text(text)
     return train(folder, "trainer.max_epochs=12")
 
@@ -109,6 +109,13 @@ def turned(image):
     return rotated
 
 
+def specked(image):
+    page = ImageOps.expand(image, 40, 255)
+    for corner in [(50, 3), (120, 12), (70, page.height - 9)]:
+        page.paste(0, (*corner, corner[0] + 3, corner[1] + 3))
+    return page
+
+
 SAVED = {
     "colour.png": lambda image: ImageOps.colorize(image, "navy", "wheat"),
     "dark mode.png": ImageOps.invert,
@@ -119,6 +126,10 @@ SAVED = {
     "white on glass.png": lambda image: on_glass(image, 255),
     "margins.png": lambda image: ImageOps.expand(image, 200, 255),
     "photo.jpg": turned,
+    "specks.png": specked,
+    "shadow.tif": lambda image: Image.fromarray(
+        np.float32(image) + np.linspace(0, -15, image.width, dtype="f4")
+    ),
 }
 
 
@@ -131,11 +142,42 @@ def test_a_line_is_the_same_however_it_was_saved(tmp_path, name):
     plain, other = read(tmp_path / "plain.png"), read(tmp_path / name)
     assert plain.shape == other.shape == (round(probe(tmp_path / name).duration * 100), 32)
     assert np.abs(plain - other).mean() < 0.01 < plain.mean() < 0.5
+    with Image.open(tmp_path / name) as opened:
+        np.testing.assert_array_equal(next(LINE.convert(opened, None)), other)
+
+
+def steps(image):
+    return next(LINE.convert(image, None))
+
+
+@pytest.mark.parametrize("degrees", [-2.5, 1])
+def test_a_tilted_line_is_levelled_and_a_tilted_page_is_refused(degrees):
+    def tilted(text):
+        return picture(text, 30).rotate(degrees, Image.Resampling.BICUBIC, expand=True, fillcolor=255)
+
+    text = "The quick brown fox jumps over the lazy dog, and then over another one"
+    assert len(steps(tilted(text))) == pytest.approx(len(steps(picture(text, 30))), rel=0.1)
+    with pytest.raises(UserError, match="6 lines"):
+        steps(tilted("\n".join([text] * 6)))
+
+
+def test_letters_keep_their_size_without_tall_neighbours_and_no_line_is_lost():
+    assert len(steps(picture("no more sun"))) < 1.4 * len(steps(picture("ho mope sun")))
+    with pytest.raises(UserError, match="2 lines"):
+        steps(picture("a paragraph's long first line, and its short\nend."))
+
+
+@pytest.mark.parametrize("noise", [0.5, 8])
+def test_a_blank_scan_has_no_ink_and_faint_writing_has(noise):
+    rng, written = np.random.default_rng(0), np.array(picture("big yak! Hop, " * 3)) / 255
+    paper = np.linspace(240, 215, written.shape[1]) + rng.normal(0, noise, written.shape)
+    assert not steps(paper).any() and steps(paper - 90 * (1 - written)).mean() > 0.1
 
 
 def test_bad_files_are_named_with_their_cause(tmp_path):
     picture("one line of some text\nand another one below it").save(tmp_path / "page.png")
     picture("long " * 400).save(tmp_path / "wide.png")
+    picture("one").save(tmp_path / "pages.tif", save_all=True, append_images=[picture("two")])
     Image.new("1", (6000, 6000)).save(tmp_path / "huge.png")
     (tmp_path / "cut.png").write_bytes((tmp_path / "page.png").read_bytes()[:300])
     (tmp_path / "script.png").write_bytes(b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n")
@@ -146,6 +188,8 @@ def test_bad_files_are_named_with_their_cause(tmp_path):
     np.save(tmp_path / "endless.npy", np.zeros((20_001, 3), np.int8))
     causes = {
         "page.png": "2 lines of text",
+        "pages.tif": "several pictures",
+        "scan.pdf": "named .png",
         "wide.png": "limit is 20,000",
         "huge.png": "too many",
         "cut.png": "damaged",
@@ -159,7 +203,7 @@ def test_bad_files_are_named_with_their_cause(tmp_path):
     }
     for name, cause in causes.items():
         with pytest.raises(UserError, match=f"{name}: .*{cause}"):
-            read(tmp_path / name, LINE if name.endswith("png") else Form("features", 100, (3,)))
+            read(tmp_path / name, Form("features", 100, (3,)) if name.endswith("npy") else LINE)
 
 
 def test_a_model_refuses_another_medium_rather_than_scoring_it(reader, beeps, cli, tmp_path):
@@ -208,6 +252,17 @@ def test_features_are_learned_whatever_their_scales(follower, tmp_path, cli):
     assert load_corpus(listed)[0].duration == len(arrays[0]) / 100
     assert json.loads(cli("evaluate", follower, listed, "--json", "-o", tmp_path / "out")[1])["wer"] == 0
     assert read_rows(tmp_path / "out/hypotheses.jsonl")[0]["words"][-1]["end"] <= len(arrays[0]) / 100
+
+
+def test_odd_feature_files_are_named_before_training(tmp_path, cli):
+    corpus = write_features(tmp_path / "pen", 12)
+    picture("a plot").save(corpus / "plot.png")
+    np.save(corpus / "0.npy", np.load(corpus / "0.npy")[None])
+    np.save(corpus / "1.npy", np.zeros((30, 4)))
+    assert "suspect (kept): 1\n" in (report := cli("prepare", corpus)[1]) and "1: it has 4 features" in report
+    for number in range(12):
+        np.save(corpus / f"{number}.npy", np.zeros((5, 30 + number)))
+    assert "first axis must be time" in cli("train", f"data.train={corpus}", f"run_dir={tmp_path / 'run'}")[2]
 
 
 def test_frames_are_repeated_where_there_are_too_few_for_the_labels(tmp_path):

@@ -42,7 +42,7 @@ def test_each_family_is_trained_once_and_has_its_rows(cli, beeps, tmp_path):
 
     code, again, err = cli(*command, only.removesuffix(",whisper"))
     assert (code, again, err.count("already trained")) == (0, out, 4)
-    assert (tmp_path / "families.md").read_text() == out
+    assert (tmp_path / "families-bilstm_ctc-attention-edit-transducer.md").read_text() == out
 
 
 @pytest.mark.parametrize(

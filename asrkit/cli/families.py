@@ -3,6 +3,7 @@
 import argparse
 import logging
 import re
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from asrkit.cli.train import add_config_arguments, run_folder
@@ -81,6 +82,8 @@ def run(args: argparse.Namespace) -> None:
     from asrkit.train.build import own_encoder
     from asrkit.train.speech import train
 
+    if runs.keys() & {*_PRETRAINED} and not find_spec("peft"):
+        log.warning("wav2vec2 and whisper will fail until you run pip install '.[pretrained]'")
     finished, failed = [], []
     for name, settings in runs.items():
         log.info(f"\n{name}")
@@ -94,7 +97,8 @@ def run(args: argparse.Namespace) -> None:
             log.error(f"asrkit: error: {name}: {error}")
             failed.append(name)
     if finished:
-        write_text(home / "families.md", (table := family_table(finished)) + "\n")
+        saved = "-".join(["families", *(runs if args.only else ())])
+        write_text(home / f"{saved}.md", (table := family_table(finished)) + "\n")
         print(table)
     if failed:
         raise UserError(f"the table lacks {', '.join(failed)}; the reasons are above")

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 
 from asrkit.data.audio import SLACK, AudioError, AudioInfo, read_utterance
 from asrkit.data.corpus import Corpus, Utterance, file_names
-from asrkit.data.media import medium_of, probe
+from asrkit.data.media import feature_sizes, medium_of, probe
 from asrkit.text.normalize import Normalizer
 
 MAX_CHARACTERS_A_SECOND = 35  # Brisk English has about 20.
@@ -56,6 +56,7 @@ def examine(corpus: Corpus, probe: Callable[[str], AudioInfo] = probe, decode: b
     """Open every audio file and read every transcript. `decode` also reads every sample."""
     health = Health(corpus)
     normalizer = usual_normalizer(corpus)
+    usual = feature_sizes(utterance.audio for utterance in corpus.spread(20)).most_common(1)
     formats: Counter[str] = Counter()
     counts = np.zeros(sys.maxunicode + 1, np.int64)
     first_seen: dict[str, str] = {}
@@ -76,6 +77,8 @@ def examine(corpus: Corpus, probe: Callable[[str], AudioInfo] = probe, decode: b
                 info = probe(utterance.audio)
                 utterance = _check_audio(utterance, info, decode, doubts)
                 formats[_format(utterance.audio, info)] += 1
+                if usual and info.channels != usual[0][0]:
+                    doubts.append(f"it has {info.channels} features, and most files have {usual[0][0]}")
             except AudioError as error:
                 health.unreadable.append(f"{utterance.origin}: {error}")
             doubts += _text_doubts(utterance, text)
@@ -163,7 +166,7 @@ def _check_audio(utterance: Utterance, info: AudioInfo, decode: bool, doubts: li
 
 
 def _text_doubts(utterance: Utterance, text: str) -> Iterator[str]:
-    seconds = utterance.duration if medium_of(utterance.audio) == "audio" else 0
+    seconds = 0 if medium_of(utterance.audio) == "features" else utterance.duration
     if not text:
         yield (
             f"nothing is left of the transcript {utterance.text!r}" if utterance.text else "empty transcript"
@@ -172,7 +175,7 @@ def _text_doubts(utterance: Utterance, text: str) -> Iterator[str]:
         yield f"{len(text)} characters are too many for {seconds:.2f} s"
     elif seconds > 10 and len(text) < MIN_CHARACTERS_A_SECOND * seconds:
         yield f"{len(text)} characters are very few for {seconds:.2f} s"
-    if seconds > LONG_SECONDS:
+    if seconds > LONG_SECONDS and medium_of(utterance.audio) == "audio":
         yield f"{seconds:.0f} s is long for training; `prepare --model` cuts it"
     if any(mark in utterance.text for mark in ("\ufffd", "â€", "Ã©", "Ã¼", "Ã¤", "Ã¶", "Ã±", "Ã³", "Ã¡")):
         yield "the transcript looks garbled by a wrong encoding"

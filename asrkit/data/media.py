@@ -4,8 +4,9 @@ All are measured in seconds. For features that is 100 frames, and for a line 100
 """
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,20 @@ if TYPE_CHECKING:
 
 SUFFIXES = {
     "audio": audio.AUDIO_SUFFIXES,
-    "image": (".png", ".tif", ".tiff", ".bmp", ".pgm", ".pbm", ".webp", ".jpg", ".jpeg", ".gif"),
+    "image": (
+        ".png",
+        ".tif",
+        ".tiff",
+        ".bmp",
+        ".pgm",
+        ".pbm",
+        ".ppm",
+        ".webp",
+        ".jpg",
+        ".jpeg",
+        ".jfif",
+        ".gif",
+    ),
     "features": (".npy",),
 }
 INPUT_SUFFIXES = sum(SUFFIXES.values(), ())
@@ -37,16 +51,16 @@ def medium_of(path: str | Path) -> str:
 
 def suffixes_among(files: Iterable[Path]) -> tuple[str, ...]:
     """Those of one medium, so that the cover picture or cached features beside audio are passed over."""
-    found = set()
+    found: Counter[str] = Counter()
     for file in files:
         if (suffix := file.suffix.lower()) in SUFFIXES["audio"]:
             return SUFFIXES["audio"]
-        found.add(suffix)
-    return next((suffixes for suffixes in SUFFIXES.values() if found & {*suffixes}), SUFFIXES["audio"])
+        found[suffix] += 1
+    return max(SUFFIXES.values(), key=lambda suffixes: sum(found[suffix] for suffix in suffixes))
 
 
 def find_inputs(folder: Path) -> list[Path]:
-    """Every audio file below a folder, or if there is none, every image or .npy file."""
+    """Every audio file below a folder, or if there is none, the images or .npy files, whichever are more."""
     files = list(audio.walk(folder))
     suffixes = suffixes_among(files)
     return [file for file in files if file.suffix.lower() in suffixes]
@@ -70,7 +84,8 @@ def _opened(path: str | Path) -> Iterator[Any]:
 
 
 def _frames(array: np.ndarray) -> np.ndarray:
-    """[frames, ...] -> [frames, size]."""
+    """[frames, ...], or a batch of one such -> [frames, size]."""
+    array = array[0] if array.ndim > 2 and len(array) == 1 else array
     if array.dtype.kind not in "fiub" or not array.ndim or 0 in array.shape[1:]:
         raise AudioError(f"features are numbers, [frames, size], not {array.dtype} of shape {array.shape}")
     _check_length(len(array) / STEPS_A_SECOND, "frames")
@@ -108,6 +123,15 @@ def probe(path: str | Path, verify: bool = False) -> AudioInfo:
         return AudioInfo(len(frames) / STEPS_A_SECOND, STEPS_A_SECOND, frames.shape[1])
 
 
+def feature_sizes(paths: Iterable[str]) -> Counter[int]:
+    """How many of the readable .npy files among these have each number of features."""
+    sizes: Counter[int] = Counter()
+    for path in paths:
+        with suppress(AudioError):
+            sizes.update([probe(path).channels] if medium_of(path) == "features" else [])
+    return sizes
+
+
 @dataclass(frozen=True)
 class Form:
     """What a model takes: float32 [steps, *shape], at `rate` steps a second."""
@@ -120,7 +144,9 @@ class Form:
         """A block at a time. Input for another kind of model is the user's mistake, not one file's damage."""
         path = utterance.audio
         if (medium := medium_of(path)) != self.medium:
-            raise UserError(f"{path}: this model takes {_NOUNS[self.medium]}, not {_NOUNS[medium]}")
+            known = path.lower().endswith(INPUT_SUFFIXES)
+            what = f"not {_NOUNS[medium]}" if known else f"named {', '.join(SUFFIXES[self.medium])}"
+            raise UserError(f"{path}: this model takes {_NOUNS[self.medium]}, {what}")
         if medium == "audio":
             yield from audio.stream_utterance(utterance, self.rate)
             return

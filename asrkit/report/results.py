@@ -56,7 +56,7 @@ def _outcome(evaluation: Evaluation) -> Outcome:
     ids, speakers, languages = (
         test.corpus.column(name).to_pylist() for name in ("id", "speaker", "language")
     )
-    extents = (scale * test.corpus.durations).round(3).tolist()
+    extents = (scale * test.corpus.durations).round(3 if scale == 1 else 0).tolist()
     lines = list(map(Line, ids, test.references, evaluation.hypotheses, speakers, languages, extents))
     search = describe_search(evaluation.options, private=True)
     return Outcome(lines, evaluation.tally, unit, search, test.recognizer.normalizer.describe())

@@ -82,8 +82,9 @@ def comparison_table(name: str, figures: Mapping[str, Any]) -> str:
             rows.append([shown, rate.upper(), *percent(own["rate"], own["interval"]), *test])
     header = [name, "rate", "%", "95 % interval", "difference", "95 % interval", "p"]
     speakers = f" of {figures['blocks']} speakers" * (figures["resampled_by"] == "speaker")
+    searches = "".join(f"{system['name']}: {system['search']}\n" for system in figures["systems"])
     return (
-        f"{table(header, rows)}\n\n{figures['utterances']} utterances{speakers}, resampled by "
+        f"{table(header, rows)}\n\n{searches}{figures['utterances']} utterances{speakers}, resampled by "
         f"{figures['resampled_by']}. p is from a paired permutation test against the first row."
     )
 

@@ -157,7 +157,8 @@ def edits(expected: Sequence[str], found: Sequence[str]) -> list[tuple[str, int,
     """Each "replace", "delete" and "insert", with its place in both. RapidFuzz is also jiwer's aligner."""
     if expected == found:
         return []
-    return Levenshtein.editops(expected, found, score_hint=64 if len(expected) > _LONG else None).as_list()
+    steps: Any = Levenshtein.editops(expected, found, score_hint=64 if len(expected) > _LONG else None)
+    return steps.as_list()
 
 
 def _count(expected: Sequence[str], found: Sequence[str]) -> Row:

@@ -2,9 +2,7 @@
 
 import inspect
 import logging
-from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,7 @@ from asrkit.data.augment import Augmenter
 from asrkit.data.cache import AudioCache
 from asrkit.data.corpus import Corpus
 from asrkit.data.health import usual_normalizer
-from asrkit.data.media import Form, medium_of, probe
+from asrkit.data.media import Form, feature_sizes, medium_of, probe
 from asrkit.errors import UserError
 from asrkit.infer.loading import import_encoder
 from asrkit.infer.recognizer import Recognizer
@@ -48,11 +46,14 @@ def choose_frontend(corpus: Corpus, chooser: Chooser) -> None:
 
 
 def _usual_size(corpus: Corpus) -> int:
-    sizes: Counter[int] = Counter()
-    for utterance in corpus.spread(20):
-        with suppress(AudioError):  # It is named when it is left out.
-            sizes[probe(utterance.audio).channels] += 1
-    return max(sizes, key=sizes.__getitem__, default=1)
+    sizes = feature_sizes(utterance.audio for utterance in corpus.spread(20))
+    size, count = (sizes.most_common(1) or [(1, 0)])[0]  # What cannot be read is named when it is left out.
+    if 2 * count < sizes.total():
+        raise UserError(
+            f"{corpus[0].origin}: the files differ in their number of features "
+            f"({', '.join(map(str, list(sizes)[:4]))} ...). The first axis must be time."
+        )
+    return size
 
 
 def make_normalizer(corpus: Corpus, chooser: Chooser) -> Normalizer:

@@ -29,7 +29,8 @@ def inherit_settings(source: Recognizer, chooser: Chooser) -> None:
         model["decoder"].setdefault("refine", config["heads"]["refine"]["refine"])
     for name in {"attention", "refine"} & set(source.model.heads):
         chooser.fill("model.decoder", config["heads"][name])
-    if chooser.settings["data"]["phones"] == source.phones:
+    same_input = model["frontend"]["type"] == config["frontend"]["type"]
+    if same_input and chooser.settings["data"]["phones"] == source.phones:
         chooser.fill("text", vars(source.normalizer))
         if chooser.settings["tokenizer"]["size"] == "auto":
             chooser.fill("tokenizer", {"kind": source.tokenizer.kind})

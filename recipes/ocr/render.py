@@ -8,6 +8,7 @@ import re
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -25,6 +26,7 @@ log = logging.getLogger("asrkit.recipe")
 
 HELD_OUT_LINES = {"dev": 400, "test": 1000}
 _CHARACTERS = (15, 60)  # In a line.
+_SHORT = 0.15  # The share of lines that are a word or two.
 _SCRAMBLED = 0.5  # The share of training lines in which words are altered, so that letters must be read.
 _BATCH = 250
 
@@ -51,8 +53,9 @@ def split_text(paragraphs: Iterable[str], source: object) -> dict[str, list[str]
 def _line(text: str, rng: np.random.Generator) -> str:
     """A stretch of whole words, where the script has them."""
     start, size = int(rng.integers(len(text))), int(rng.integers(*_CHARACTERS))
+    size = size // 6 if rng.random() < _SHORT else size
     words = (text[start : start + size + 10] + text[: max(0, start + size + 10 - len(text))]).split()
-    return " ".join(words[1:-1] if len(words) > 3 else words)
+    return " ".join(words[1:-1] if len(words) > 2 else words)
 
 
 def _scrambled(line: str, alphabet: list[str], rng: np.random.Generator) -> str:
@@ -60,10 +63,16 @@ def _scrambled(line: str, alphabet: list[str], rng: np.random.Generator) -> str:
 
     def altered(word: str) -> str:
         letters = "".join(rng.choice(alphabet, rng.integers(1, 7)))
-        number = str(rng.integers(10 ** rng.integers(1, 6)))
+        groups = [str(rng.integers(10 ** rng.integers(1, 5))) for _ in range(rng.integers(1, 4))]
+        number = "".join(rng.choice(list(".,.,:/-")) + group for group in groups)[1:]
         choices = [word.upper(), word.title(), "".join(rng.permutation(list(word))), letters, number]
         return choices[rng.integers(len(choices))]
 
+    # With capitals alone, or without tall letters, a line has another shape.
+    if (luck := rng.random()) < 0.08:
+        return line.upper()
+    if luck < 0.24:
+        return " ".join(re.sub("[A-Zbdfhijklt]" if luck < 0.14 else "[!-`bdf-lpqty{-~]", "", line).split())
     return " ".join(altered(word) if rng.random() < 0.5 else word for word in line.split())
 
 
@@ -73,7 +82,14 @@ def draw(text: str, style: str, rng: np.random.Generator) -> Image.Image:
     left, top, right, bottom = map(int, face.getbbox(text))
     margin, paper = int(rng.integers(2, 10)), int(rng.integers(170, 256))
     image = Image.new("L", (right - left + 2 * margin, bottom - top + 2 * margin), paper)
-    ImageDraw.Draw(image).text((margin - left, margin - top), text, int(rng.integers(0, 70)), face)
+    pen, shade, luck = ImageDraw.Draw(image), int(rng.integers(0, 70)), rng.random()
+    pen.text((margin - left, margin - top), text, shade, face)
+    if luck < 0.1:  # Scraps of the lines above and below.
+        for baseline in (-1, image.height + 0.6 * face.size):
+            pen.text((rng.integers(-30, 30), baseline), text[::-1], shade, face, "ls")
+    elif luck < 0.15 and "_" not in text:
+        rule = margin - top + face.getmetrics()[0] + rng.uniform(0.05, 0.2) * face.size
+        pen.line([(0, rule), (image.width, rule)], shade, int(rng.integers(1, 3)))
     pixels = np.asarray(image.filter(ImageFilter.GaussianBlur(rng.uniform(0, face.size / 35))), np.float32)
     noise = rng.standard_normal(pixels.shape, np.float32) * rng.uniform(0, 8)
     return Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8))
@@ -90,12 +106,14 @@ def _render(folder: Path, text: str, families: Families, first: int, count: int)
             line = _scrambled(line, alphabet, rng) if split == "train" and rng.random() < _SCRAMBLED else line
             style = str(rng.choice(families[family]))
             if line and all(can_draw(style, char) for char in line):
-                break
+                draw(line, style, rng).save(file := folder / f"{number}.png", compress_level=1)
+                with suppress(UserError):  # Large scraps may pass for lines of their own.
+                    duration = round(probe(file).duration, 2)
+                    break
         else:
             raise UserError(f"no {split} font can draw text such as {line!r}. Give others with --fonts DIR.")
-        draw(line, style, rng).save(file := folder / f"{number}.png", compress_level=1)
         row = {"id": f"{split}-{number}", "image": f"{split}/{file.name}", "text": line, "speaker": family}
-        rows.append(json.dumps(row | {"duration": round(probe(file).duration, 2)}, ensure_ascii=False) + "\n")
+        rows.append(json.dumps(row | {"duration": duration}, ensure_ascii=False) + "\n")
     return rows
 
 

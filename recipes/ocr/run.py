@@ -36,6 +36,8 @@ def main() -> None:
                 "--text, --fonts and --lines are for rendering, and corpus= names your own images"
             )
         overlay = ["recipe=ocr"]
+        if args.lines and 0 < args.lines < LINES:  # As many steps as usual.
+            overlay.append(f"trainer.max_epochs={round(LINES / args.lines)}")
         if own:  # Its size is unknown, so the model and the schedule are left to `auto`.
             roles = ["train", *{"test"} & set(map(split_role, splits(own[-1])))]
             overlay = ["model=conformer_ctc", *(f"data.{role}={own[-1]}" for role in roles)]

@@ -164,6 +164,12 @@ def _timit_rows(folder: Path, split: str, reader: Reader) -> Iterator[Row]:
         )
 
 
+def transcript_stems(file: Path) -> list[str]:
+    """Where a file's transcript may be, without ".txt". OCRopus pairs 1.bin.png with 1.gt.txt."""
+    stem = str(file).removesuffix(file.suffix)
+    return [re.sub(r"(\.bin|\.nrm)?$", ".gt", stem, count=1), stem, str(file)]
+
+
 def sidecar_rows(folder: Path, skip: tuple[Path, ...], reader: Reader) -> Iterator[Row]:
     """Files that each have their transcript in a .txt of the same name, or as is usual in OCR, a .gt.txt."""
     files = list(walk(folder, skip))
@@ -172,11 +178,13 @@ def sidecar_rows(folder: Path, skip: tuple[Path, ...], reader: Reader) -> Iterat
     reader.notes += [f"{file}: left out, as another audio file has its name" for file in sorted(spare)]
     texts = {str(file)[:-4]: file for file in files if file.suffix.lower() == ".txt"}
     for stem, file in audio.items():
-        transcript = texts.pop(f"{stem}.gt", None) or texts.pop(stem, None) or texts.pop(str(file), None)
+        transcript = next((texts.pop(name) for name in transcript_stems(file) if name in texts), None)
         if transcript is None:
             _note_untranscribed([file], reader)
             continue
         text = " ".join(line for _, line in reader.lines(transcript))
         name = stem.removeprefix(f"{folder}/").replace("/", "-")
         yield f"{transcript}:1", {"id": name, "audio": str(file), "text": text}
-    reader.notes += [f"{file}: left out, as no audio file has its name" for file in texts.values()]
+    reader.notes += [
+        f"{file}: left out, as no audio, image or .npy file has its name" for file in texts.values()
+    ]

@@ -89,10 +89,8 @@ def _has_sidecars(folder: Path, skip: tuple[Path, ...] = ()) -> bool:
     for file in walk(folder, skip):
         if file.name.lower().endswith(suffixes):
             stem = str(file).removesuffix(file.suffix)
-            if any(
-                Path(name).exists()
-                for name in (f"{stem}.txt", f"{stem}.TXT", f"{file}.txt", f"{stem}.gt.txt")
-            ):
+            names = (name + end for name in corpora.transcript_stems(file) for end in (".txt", ".TXT"))
+            if any(Path(name).exists() for name in names):
                 # TIMIT's .txt files start with sample numbers; its own importer reads the .wrd files.
                 return not any(Path(stem + suffix).exists() for suffix in (".wrd", ".WRD"))
     return False
