@@ -113,7 +113,7 @@ def _refuse_page(written: np.ndarray) -> None:
     for least in (0.1 * profile.max(), 0):
         bands = _runs(profile > least)
         tall = bands[np.diff(bands)[:, 0] > 0.6 * max(np.diff(bands).max(), _LEAST_HEIGHT)]
-        marks = [len(_runs(written[top:bottom].any(0))) for top, bottom in tall] if len(tall) > 1 else [0]
+        marks = [len(_runs(written[top:bottom].max(0))) for top, bottom in tall] if len(tall) > 1 else [0]
         if max(marks) >= _MARKS_IN_A_LINE and (lines := sum(count > 1 for count in marks)) > 1:
             raise AudioError(f"it shows {lines} lines of text. Cut it into one image for each line.")
 
