@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from tiny import QUICK, TINY, read_rows, write_rows
 
@@ -172,6 +174,21 @@ def test_a_blank_scan_has_no_ink_and_faint_writing_has(noise):
     rng, written = np.random.default_rng(0), np.array(picture("big yak! Hop, " * 3)) / 255
     paper = np.linspace(240, 215, written.shape[1]) + rng.normal(0, noise, written.shape)
     assert not steps(paper).any() and steps(paper - 90 * (1 - written)).mean() > 0.1
+
+
+@settings(max_examples=300)
+@given(st.sampled_from([1, 2, 9, 40]), st.sampled_from([1, 3, 130, 700]), st.floats(0, 1), st.integers(0, 99))
+def test_any_pattern_of_dots_is_read_or_refused(height, width, density, seed):
+    rng = np.random.default_rng(seed)
+    pixels = (rng.random((height, width)) < density**3) * rng.normal(0, 100, (height, 1)) + rng.choice(
+        [0, 200]
+    )
+    try:
+        ink = steps(pixels)
+    except UserError as error:
+        assert "lines of text" in str(error)
+    else:
+        assert ink.shape[1] == 32 and ink.min() >= 0 and ink.max() <= 1.001
 
 
 def test_bad_files_are_named_with_their_cause(tmp_path):

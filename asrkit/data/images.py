@@ -14,7 +14,7 @@ _LEAST_HEIGHT = 8  # Pixels. A dash alone is not blown up into a bar.
 _MARKS_IN_A_LINE = 8  # Fewer may be accents, or the strokes of one character.
 _BLANK_CONTRAST = (0.06, 0.3)  # Of the brightest pixel. Between these, the paper's grain decides.
 _DEVIATIONS = 2.4  # Of the ink's rows, which span a line of Latin letters from ascender to descender.
-_STRIPS, _SLOPES = 16, np.linspace(-0.06, 0.06, 61)  # Up to 3.4 degrees.
+_STRIPS, _STEEPEST = 16, 0.06  # That slope is 3.4 degrees.
 _SMOOTHLY = Image.Resampling.BILINEAR
 
 
@@ -86,17 +86,17 @@ def _level(ink: np.ndarray) -> np.ndarray:
     if width < _STRIPS * _LEAST_HEIGHT:
         return ink
     profiles = (ink[:, : width // _STRIPS * _STRIPS] > 0.5).reshape(height, _STRIPS, -1).sum(2).T
-    shifts = np.rint(_SLOPES[:, None] * (np.arange(_STRIPS) + 0.5 - _STRIPS / 2) * width / _STRIPS).astype(
-        int
-    )
+    slopes = np.linspace(-1, 1, 61) * min(_STEEPEST, height / width)  # A line cannot leave its picture.
+    centres = (np.arange(_STRIPS) + 0.5 - _STRIPS / 2) * width / _STRIPS
+    shifts = np.rint(np.outer(slopes, centres)).astype(int)
     reach = int(shifts.max()) + 1
     padded = np.zeros((_STRIPS, height + 4 * reach), np.float32)
     padded[:, 2 * reach : -2 * reach] = profiles
     shifted = np.lib.stride_tricks.sliding_window_view(padded, height + 2 * reach, 1)
     sharpness = np.square(shifted[np.arange(_STRIPS), shifts + reach].sum(1)).sum(1)
-    if sharpness.max() <= 1.05 * sharpness[len(_SLOPES) // 2]:
+    if sharpness.max() <= 1.05 * sharpness[len(slopes) // 2]:
         return ink
-    slope = _SLOPES[sharpness.argmax()]
+    slope = slopes[sharpness.argmax()]
     shear = (1, 0, 0, slope, 1, -reach - slope * width / 2)
     size = width, height + 2 * reach
     return np.asarray(Image.fromarray(ink).transform(size, Image.Transform.AFFINE, shear, _SMOOTHLY))

@@ -1,8 +1,9 @@
 """Error rates: the fewest edits that turn each reference into its hypothesis, over the references' length."""
 
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import repeat
 from typing import Any
 
 from rapidfuzz.distance import Levenshtein
@@ -124,12 +125,10 @@ class Tally:
             raise UserError("scoring takes a list of references and a list of as many hypotheses")
         self.phones = phones
         self._unspaced = [0 if phones else count_unspaced(text) for text in references]
-        words = list(map(_count, map(str.split, references), map(str.split, hypotheses)))
-        chars = list(map(_count, map(characters, references), map(characters, hypotheses)))
+        words = list(map(_count, references, hypotheses, repeat(str.split)))
+        chars = list(map(_count, references, hypotheses, repeat(characters)))
         mixed = [
-            _count(mixed_units(ref), mixed_units(hyp))
-            if unspaced or (not phones and count_unspaced(hyp))
-            else row
+            _count(ref, hyp, mixed_units) if unspaced or (not phones and count_unspaced(hyp)) else row
             for ref, hyp, unspaced, row in zip(references, hypotheses, self._unspaced, words, strict=True)
         ]
         self._rows = words, chars, mixed
@@ -161,8 +160,11 @@ def edits(expected: Sequence[str], found: Sequence[str]) -> list[tuple[str, int,
     return steps.as_list()
 
 
-def _count(expected: Sequence[str], found: Sequence[str]) -> Row:
-    kinds = [edit[0] for edit in edits(expected, found)]
+def _count(reference: str, hypothesis: str, units: Callable[[str], Sequence[str]]) -> Row:
+    expected = units(reference)
+    if reference == hypothesis:
+        return len(expected), 0, 0, 0
+    kinds = [edit[0] for edit in edits(expected, units(hypothesis))]
     replaced, deleted = kinds.count("replace"), kinds.count("delete")
     return len(expected) - replaced - deleted, replaced, deleted, len(kinds) - replaced - deleted
 
