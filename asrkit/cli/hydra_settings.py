@@ -144,12 +144,11 @@ def _overlay(config_dir: Path, merged: Path) -> None:
         raise UserError(f"{config_dir}: no such folder")
     for file in [*config_dir.glob("*.yaml"), *config_dir.glob("*/*.yaml")]:
         try:
-            yaml.safe_load(file.read_bytes())
+            yaml.safe_load(content := file.read_bytes())
         except yaml.YAMLError as error:
             raise UserError(f"{file}: not valid YAML: {' '.join(str(error).split())}") from None
         target = merged / file.relative_to(config_dir)
         target.parent.mkdir(exist_ok=True)
-        content = file.read_bytes()
         if (
             file.parent != config_dir
             and file.parent.name in ("recipe", "tuned")

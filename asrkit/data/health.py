@@ -56,7 +56,7 @@ def examine(corpus: Corpus, probe: Callable[[str], AudioInfo] = probe, decode: b
     """Open every audio file and read every transcript. `decode` also reads every sample."""
     health = Health(corpus)
     normalizer = usual_normalizer(corpus)
-    usual = feature_sizes(utterance.audio for utterance in corpus.spread(20)).most_common(1)
+    usual = feature_sizes(corpus).most_common(1)
     formats: Counter[str] = Counter()
     counts = np.zeros(sys.maxunicode + 1, np.int64)
     first_seen: dict[str, str] = {}

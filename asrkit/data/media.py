@@ -18,7 +18,7 @@ from asrkit.data.audio import AudioError, AudioInfo
 from asrkit.errors import UserError
 
 if TYPE_CHECKING:
-    from asrkit.data.corpus import Utterance
+    from asrkit.data.corpus import Corpus, Utterance
 
 SUFFIXES = {
     "audio": audio.AUDIO_SUFFIXES,
@@ -123,10 +123,10 @@ def probe(path: str | Path, verify: bool = False) -> AudioInfo:
         return AudioInfo(len(frames) / STEPS_A_SECOND, STEPS_A_SECOND, frames.shape[1])
 
 
-def feature_sizes(paths: Iterable[str]) -> Counter[int]:
-    """How many of the readable .npy files among these have each number of features."""
+def feature_sizes(corpus: "Corpus") -> Counter[int]:
+    """How many of the readable .npy files in a sample have each number of features."""
     sizes: Counter[int] = Counter()
-    for path in paths:
+    for path in corpus.spread(20).column("audio").to_pylist():
         with suppress(AudioError):
             sizes.update([probe(path).channels] if medium_of(path) == "features" else [])
     return sizes

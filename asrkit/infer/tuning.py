@@ -31,14 +31,7 @@ class Tuning:
 
 def tunable(options: SearchOptions, fixed: Collection[str] = ()) -> dict[str, Sequence[float]]:
     """The weights that matter to this search, with the values to try."""
-    used = {
-        "ctc_weight": options.name in ("refine", "rescore", "joint"),
-        "threshold": options.name == "refine",
-        "alpha": options.lm,
-        "beta": options.lm,
-        "neural_weight": options.neural_lm,
-    }
-    return {name: values for name, values in GRID.items() if used[name] and name not in fixed}
+    return {name: values for name, values in GRID.items() if name in options.in_use() and name not in fixed}
 
 
 def tune(

@@ -8,23 +8,14 @@ from typing import Any
 from rich.cells import cell_len
 
 from asrkit.infer.tuning import Tuning
-from asrkit.search.options import BEAMLESS, SearchOptions
+from asrkit.search.options import SearchOptions
 
 Results = Mapping[str, Mapping[str, Mapping[str, Any]]]  # {search: {set: its scores.json}}
 
 
 def describe_search(options: SearchOptions, private: bool = False) -> str:
     """As it would be typed, without the settings that play no part. `private` leaves out folders."""
-    used = {
-        ("beam",): options.name not in BEAMLESS,
-        ("ctc_weight",): options.name in ("rescore", "joint", "refine"),
-        ("passes", "threshold"): options.name == "refine",
-        ("lm", "alpha", "beta"): options.lm,
-        ("neural_lm", "neural_weight"): options.neural_lm,
-        ("language",): options.language,
-        ("task",): options.task,
-    }
-    values = {name: getattr(options, name) for names, wanted in used.items() if wanted for name in names}
+    values = {name: getattr(options, name) for name in options.in_use()}
     if private:
         values |= {name: Path(values[name]).name for name in ("lm", "neural_lm") if name in values}
     return " ".join([f"search={options.name}", *(f"search.{name}={value}" for name, value in values.items())])

@@ -98,6 +98,19 @@ class SearchOptions:
             others = ", ".join(search for search in fitting if search not in BEAMLESS)
             raise UserError(f"search={self.name} cannot use search.{asked[0]}. Searches that can: {others}.")
 
+    def in_use(self) -> list[str]:
+        """The main settings that play a part in this search."""
+        used = {
+            ("beam",): self.name not in BEAMLESS,
+            ("ctc_weight",): self.name in ("rescore", "joint", "refine"),
+            ("passes", "threshold"): self.name == "refine",
+            ("lm", "alpha", "beta"): self.lm,
+            ("neural_lm", "neural_weight"): self.neural_lm,
+            ("language",): self.language,
+            ("task",): self.task,
+        }
+        return [name for names, wanted in used.items() if wanted for name in names]
+
     def updated(self, changes: Mapping[str, Any]) -> "SearchOptions":
         known = [field.name for field in fields(self)]
         for name in changes:

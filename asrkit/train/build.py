@@ -46,7 +46,7 @@ def choose_frontend(corpus: Corpus, chooser: Chooser) -> None:
 
 
 def _usual_size(corpus: Corpus) -> int:
-    sizes = feature_sizes(utterance.audio for utterance in corpus.spread(20))
+    sizes = feature_sizes(corpus)
     size, count = (sizes.most_common(1) or [(1, 0)])[0]  # What cannot be read is named when it is left out.
     if 2 * count < sizes.total():
         raise UserError(

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from asrkit.errors import unknown
+from asrkit.lm.neural import IGNORED
 from asrkit.models.heads.attention import Decoder, DecoderBlock, Memory
 from asrkit.models.layers import Rotation, valid_frames
 
 MODES = ("mask", "edit")
-IGNORED = -100
 REACH = 2  # The slots on each side that a block's convolution takes in.
 # The highest rates, for each token, of the mistakes in a draft. Each draft takes a random share of them.
 DROPPED, REPLACED, ADDED, MASKED = 0.25, 0.2, 0.1, 0.6
